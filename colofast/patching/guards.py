@@ -1,0 +1,29 @@
+"""Checks that a patched `forward` makes on every call, since hooks and adapters can arrive after `patch`."""
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a hook or a wrapper would notice if `module` were skipped, or called on another layout."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain(module: object, cls: type[nn.Module]) -> bool:
+    """Whether `module` is exactly a `cls` that nothing observes, so that a kernel may do its work instead."""
+    return type(module) is cls and not is_observed(module)
+
+
+def any_observed(module: nn.Module) -> bool:
+    """`is_observed` for `module` and everything inside it."""
+    return is_observed(module) or any(any_observed(child) for child in module._modules.values() if child is not None)

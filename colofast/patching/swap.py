@@ -1,0 +1,90 @@
+"""The class swap: a module gets a subclass of its own class, and keeps everything else that it holds."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from types import MethodType
+from typing import Any, ClassVar, SupportsIndex
+
+from torch import nn
+
+
+class Patched(nn.Module):
+    """Base of every family's mixins. A mixin overrides `forward`; `super().forward` is the module's own.
+
+    A mixin has no `__init__` and stores nothing on the instance, so putting the old class back undoes all of it.
+    """
+
+    _swapped_from: ClassVar[tuple[type["Patched"], type[nn.Module]]]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # The combined class cannot be imported by name, so pickle and deepcopy rebuild it from its two halves.
+        return _new_patched, self._swapped_from, self.__getstate__()
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A family's decision to put `mixin` in front of the class of `module`; `detail` says what that gains."""
+
+    module: nn.Module
+    mixin: type[Patched]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Leave:
+    """A family's decision not to touch a module that looks like one of its own; `detail` says why."""
+
+    module: nn.Module
+    detail: str
+
+
+Decision = Swap | Leave
+Family = Callable[[nn.Module], Iterable[Decision]]
+"""Is shown every module of a model, changes nothing, and yields decisions on that module or those inside it."""
+
+
+@cache
+def patched_class(mixin: type[Patched], original: type[nn.Module]) -> type[Patched]:
+    # The name and module stay the original's: diffusers writes them into saved configs, and accelerate matches on them.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    return type(original.__name__, (mixin, original), {**names, "_swapped_from": (mixin, original)})
+
+
+def _new_patched(mixin: type[Patched], original: type[nn.Module]) -> Patched:
+    return object.__new__(patched_class(mixin, original))
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` has without the patch."""
+    return _without_mixin(type(module))
+
+
+def _without_mixin(cls: type) -> type:
+    if not issubclass(cls, Patched):
+        return cls
+    if "_swapped_from" in vars(cls):
+        return cls._swapped_from[1]
+    # Someone swapped the class again after us, as torch's parametrizations and FSDP do: keep their layer.
+    return type(cls.__name__, tuple(_without_mixin(base) for base in cls.__bases__), dict(vars(cls)))
+
+
+def _saved_forwards(module: nn.Module) -> list[str]:
+    """Attributes that hold the class's `forward` bound to `module`, as accelerate's offload hooks leave behind."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is type(module).forward
+    ]
+
+
+def is_pinned(module: nn.Module) -> bool:
+    """Whether `forward` was replaced on the instance by something that a change of class would not reach."""
+    return "forward" in vars(module) and not _saved_forwards(module)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    saved = _saved_forwards(module)
+    module.__class__ = cls
+    for name in saved:
+        vars(module)[name] = MethodType(cls.forward, module)

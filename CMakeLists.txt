@@ -16,7 +16,7 @@ endif()
 add_library(kan STATIC csrc/dispatch.cpp)
 target_include_directories(kan PUBLIC csrc)
 find_package(OpenMP)  # without it the kernels run on one thread
-if(OpenMP_CXX_FOUND)
+if(OpenMP_CXX_FOUND AND NOT APPLE)  # on macOS a second OpenMP runtime beside torch's aborts the process
   link_libraries(OpenMP::OpenMP_CXX)
 endif()
 

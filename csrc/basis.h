@@ -104,7 +104,8 @@ void tabulate(const Layer& layer, const Knots& knots, Range rows, Range inputs, 
       Vec x[kLanes];
       load_columns(layer.x + group.start * layer.inputs + some.start, layer.inputs, group.size, some.size, x);
       Factors<TERMS>* target = table + group_index * group_stride + (some.start - inputs.start);
-      for (int n = 0; n < some.size; ++n) target[n] = evaluate<ORDER, TERMS>(x[n], knots.of(some.start + n), knots.intervals);
+      for (int n = 0; n < some.size; ++n)
+        target[n] = evaluate<ORDER, TERMS>(x[n], knots.of(some.start + n), knots.intervals);
     });
   });
 }

@@ -26,8 +26,10 @@ template <class... Arguments>
 }
 
 const float* readable(const char* name, const Array& array, const Shape& shape) {
-  if (!py::array_t<float, py::array::c_style>::check_(array) || Shape(array.shape(), array.shape() + array.ndim()) != shape) {
-    refuse("{} is {} of shape {}; pass contiguous float32 of shape {}", name, array.dtype(), array.attr("shape"), shape);
+  if (!py::array_t<float, py::array::c_style>::check_(array) ||
+      Shape(array.shape(), array.shape() + array.ndim()) != shape) {
+    refuse("{} is {} of shape {}; pass contiguous float32 of shape {}", name, array.dtype(), array.attr("shape"),
+           shape);
   }
   return static_cast<const float*>(array.data());
 }
@@ -69,8 +71,10 @@ class Call {
     l.rows = x.shape(0), l.outputs = spline.shape(0), l.inputs = spline.shape(1), l.bases = spline.shape(2);
     l.order = order;
     if (order < 1 || order > kMaxOrder || l.bases <= order || l.bases > kMaxBases || !x.size() || !spline.size()) {
-      refuse("x has shape {} and spline_weight {}, at order {}; pass no empty array, an order of 1 to {}, and more "
-             "bases than that but at most {}", x.attr("shape"), spline.attr("shape"), order, kMaxOrder, kMaxBases);
+      refuse(
+          "x has shape {} and spline_weight {}, at order {}; pass no empty array, an order of 1 to {}, and more "
+          "bases than that but at most {}",
+          x.attr("shape"), spline.attr("shape"), order, kMaxOrder, kMaxBases);
     }
     l.x = readable("x", x, {l.rows, l.inputs});
     l.base = readable("base_weight", base, edges());

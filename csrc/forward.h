@@ -37,9 +37,8 @@ class Forward {
       for_pieces(outputs, kTileOutputs, [&](Range block, int64_t index) {
         tile_.pack(inputs, block);
         for_pieces({0, inputs.size}, tile_.inputs_per_sweep(inputs.size), [&](Range some, int64_t) {
-          with_constant<kTileVectors>(ceil_div(block.size, kLanes), [&](auto vectors) {
-            sweep<vectors>(rows.size, some, sums_of(index));
-          });
+          with_constant<kTileVectors>(ceil_div(block.size, kLanes),
+                                      [&](auto vectors) { sweep<vectors>(rows.size, some, sums_of(index)); });
         });
       });
     });

@@ -39,9 +39,8 @@ class InputGradient {
       for_pieces(inputs, kTileInputs, [&](Range packed, int64_t) {
         tile_.pack(packed, block);
         for_pieces({0, packed.size}, tile_.inputs_per_sweep(packed.size), [&](Range some, int64_t) {
-          with_constant<kTileVectors>(ceil_div(block.size, kLanes), [&](auto vectors) {
-            sweep<vectors>(groups, some, packed.start - inputs.start);
-          });
+          with_constant<kTileVectors>(ceil_div(block.size, kLanes),
+                                      [&](auto vectors) { sweep<vectors>(groups, some, packed.start - inputs.start); });
         });
       });
     });
@@ -64,7 +63,7 @@ class InputGradient {
         const Slopes<ORDER>& slopes = table_[cell];
         const Vec *weights = tile_.rows(input), *base = tile_.rows(input + 1) - VECTORS;
         const Vec* dy = packed_dy_ + group * kLanes * VECTORS;
-        asm("" : "+r"(dy));  // or the compiler hoists all of the group's dy out of this loop, onto the stack
+        asm volatile("" : "+r"(dy));  // or the compiler hoists the whole group of dy out of this loop, onto the stack
         sums_[cell] += lane_sums([&](int lane) __attribute__((always_inline)) {
           const Vec* live = weights + int64_t(slopes.first[lane]) * VECTORS;
           Vec sum{};

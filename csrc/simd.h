@@ -146,14 +146,16 @@ inline void store_columns(float* matrix, int64_t stride, int64_t rows, int64_t c
 
 // 1 / (1 + exp(-x)), with exp(-x) = 2^n exp(r) for |r| <= ln(2) / 2 and a Taylor series for exp(r). NaN gives 0.
 INLINE Vec sigmoid(Vec x) {
-  constexpr float kLimit = 87, kLog2E = 1.44269504f;  // exp(kLimit) is still finite
+  constexpr float kLimit = 87, kLog2E = 1.44269504f;                   // exp(kLimit) is still finite
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n * kLn2High is exact
   const Ints positive = x > -kLimit;
   const Vec power = positive & (x < kLimit) ? -x : splat(-kLimit);
   const Ints biased = truncate(power * kLog2E + 127.5f);
   const Vec n = to_floats(biased - 127), r = power - n * kLn2High - n * kLn2Low;
   Vec series = splat(1.f / 5040);
-  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + coefficient;
+  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    series = series * r + coefficient;
+  }
   return positive ? 1.f / (1.f + series * (Vec)(biased << 23)) : Vec{};
 }
 

@@ -17,9 +17,9 @@ enum class TileOf { kCoefficients, kDifferences };
 class Tile {
  public:
   Tile(const Layer& layer, TileOf kind)
-      : layer_(layer),
+      : rows_per_input(layer.bases + (kind == TileOf::kDifferences ? 2 : 1)),
+        layer_(layer),
         kind_(kind),
-        rows_per_input(layer.bases + (kind == TileOf::kDifferences ? 2 : 1)),
         columns_(smaller(layer.inputs, kTileInputs) * layer.bases),
         storage_((smaller(layer.inputs, kTileInputs) * rows_per_input + 2 * kMaxOrder) * kTileVectors) {}
 
@@ -38,6 +38,8 @@ class Tile {
   int64_t inputs_per_sweep(int64_t inputs) const {
     return ceil_div(inputs, ceil_div(inputs * rows_per_input * vectors_ * sizeof(Vec), kSweepBytes));
   }
+
+  const int64_t rows_per_input;
 
  private:
   void pack_vector(Range inputs, Range outputs, Vec* target) {
@@ -62,11 +64,6 @@ class Tile {
 
   const Layer& layer_;
   const TileOf kind_;
-
- public:
-  const int64_t rows_per_input;
-
- private:
   Buffer<Vec> columns_, storage_;
   int64_t vectors_ = 0;
 };

@@ -139,7 +139,8 @@ class WeightGradient {
     int32_t* next = ends_ + input * intervals();
     std::memset(next, 0, intervals() * sizeof *next);
     for (uint32_t row = 0; row < rows.size; ++row) ++next[table_[row / kLanes].first[row % kLanes] + ORDER];
-    for (int32_t interval = 0, start = 0; interval < intervals(); ++interval) start += std::exchange(next[interval], start);
+    for (int32_t interval = 0, start = 0; interval < intervals(); ++interval)
+      start += std::exchange(next[interval], start);
     for (uint32_t row = 0; row < rows.size; ++row) {
       const Values<ORDER>& values = table_[row / kLanes];
       const uint32_t lane = row % kLanes;
@@ -181,7 +182,8 @@ class WeightGradient {
       for (int64_t basis = 0; basis < bases; ++basis) columns_[input * bases + basis] = sums[basis * kVectors];
       base[input] = sums[bases * kVectors];
     }
-    store_columns(parts_.spline(part) + edge * bases, layer_.inputs * bases, outputs.size, inputs.size * bases, columns_);
+    store_columns(parts_.spline(part) + edge * bases, layer_.inputs * bases, outputs.size, inputs.size * bases,
+                  columns_);
     store_columns(parts_.base(part) + edge, layer_.inputs, outputs.size, inputs.size, base);
   }
 

@@ -30,7 +30,8 @@ def b_splines(x: Tensor, grid: Tensor, spline_order: int) -> Tensor:
     It runs in fp32 or wider. Every basis is zero beyond the outer knots, and NaN where x is not finite.
     """
     dtype = torch.promote_types(torch.promote_types(x.dtype, grid.dtype), torch.float32)
-    x, grid = x.to(dtype).unsqueeze(-1), grid.to(dtype)
+    # A copy of the knots is saved for the backward pass: DDP rewrites buffers in place before each forward pass.
+    x, grid = x.to(dtype).unsqueeze(-1), grid.to(dtype, copy=True)
     bases = ((x >= grid[:, :-1]) & (x < grid[:, 1:])).to(dtype)
     # Far outside the knots a ramp would overflow, and inf * 0 is NaN.
     offsets = torch.where(x.isinf(), math.nan, x.clamp(grid[:, :1], grid[:, -1:])) - grid

@@ -88,7 +88,7 @@ INLINE Factors<TERMS> evaluate(Vec x, const float* knots, int intervals) {
   factors.first = inside ? interval - (TERMS - 1) : Ints{};
   UNROLL for (int n = 0; n < TERMS; ++n) {
     const Ints row = factors.first + n;
-    terms[n] = inside & (row >= 0) & (row < rows) ? terms[n] : outside;
+    terms[n] = (inside & (row >= 0) & (row < rows)) ? terms[n] : outside;
   }
   const Vec gate = sigmoid(x);
   factors.base = kSlopes ? gate * (1.f + x * (1.f - gate)) : x * gate;

@@ -149,7 +149,7 @@ INLINE Vec sigmoid(Vec x) {
   constexpr float kLimit = 87, kLog2E = 1.44269504f;                   // exp(kLimit) is still finite
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n * kLn2High is exact
   const Ints positive = x > -kLimit;
-  const Vec power = positive & (x < kLimit) ? -x : splat(-kLimit);
+  const Vec power = (positive & (x < kLimit)) ? -x : splat(-kLimit);
   const Ints biased = truncate(power * kLog2E + 127.5f);
   const Vec n = to_floats(biased - 127), r = power - n * kLn2High - n * kLn2Low;
   Vec series = splat(1.f / 5040);

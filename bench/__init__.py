@@ -1,0 +1,1 @@
+"""colofast beside its rivals and its floors: `python -m bench --help`."""

@@ -1,0 +1,96 @@
+"""What a benchmark case declares.
+
+Each module in `bench/cases` defines `workloads(scale)`, and `sweeps()` if its kernels are tuned. The scales are "gpu",
+"cpu" (sizes that a CPU finishes) and "small" (seconds on a CPU, to exercise the harness).
+"""
+
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from bench import cases
+
+Scale = Literal["gpu", "cpu", "small"]
+Call = Callable[[], Any]  # does the work once, and returns a tensor, an array or a sequence of them
+Providers = Mapping[str, Callable[[], Call]]  # name -> set-up; a rival that cannot run raises in either
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One key of the results file.
+
+    `build(device)` gives the providers, "colofast" and "eager" among them. Their calls must compute the same values:
+    the first call of each is checked against the first call of "reference", or of "eager" if there is none.
+    "reference" is not timed.
+    """
+
+    case: str
+    shape: str
+    dtype: torch.dtype
+    mode: Literal["forward", "train", "sample"]
+    build: Callable[[torch.device], Providers]
+    flops: float = 0
+    bytes: float = 0  # each input read once and each output written once
+    graph: bool = True  # time the calls inside a CUDA graph; False times them whole, by the clock on the host
+    headline: bool = False  # runs before the others
+    tolerance: float | None = None  # of the relative error, where the dtype's own does not apply
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.case, self.shape, str(self.dtype).removeprefix("torch."), self.mode
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Candidates for the configuration that `build(device)`'s call looks up as `tuned(kernel, ...)`."""
+
+    kernel: str
+    build: Callable[[torch.device], Call]
+    candidates: Sequence[dict[str, int]] = field(default_factory=list)
+
+
+def grid(**values: Iterable[int]) -> list[dict[str, int]]:
+    """Every combination: grid(a=[1, 2], b=[3]) is [{"a": 1, "b": 3}, {"a": 2, "b": 3}]."""
+    return [dict(zip(values, combination, strict=True)) for combination in itertools.product(*values.values())]
+
+
+def op_call(function: Callable[..., Any], inputs: Sequence[Tensor], mode: str) -> Call:
+    """A call of `function(*inputs)`: its outputs, or in "train" mode the gradients of all the inputs."""
+    if mode != "train":
+        return torch.no_grad()(lambda: function(*inputs))
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    grads: list[Tensor] = []
+
+    def forward_and_backward() -> Sequence[Tensor]:
+        result = function(*leaves)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        if not grads:  # drawn on the first call, alike for every provider
+            generator = torch.Generator(outputs[0].device).manual_seed(1)
+            grads.extend(torch.randn(y.shape, generator=generator, device=y.device, dtype=y.dtype) for y in outputs)
+        return torch.autograd.grad(outputs, leaves, grads)
+
+    return forward_and_backward
+
+
+def op_providers(
+    inputs: Sequence[Tensor], mode: str, ours: Callable[..., Any], eager: Callable[..., Any], **rivals: Callable[..., Any]
+) -> dict[str, Callable[[], Call]]:
+    """colofast, eager, compiled and further rivals on the same inputs, with eager in fp32 as the reference."""
+    return {
+        "reference": lambda: op_call(eager, [x.float() for x in inputs], mode),
+        "colofast": lambda: op_call(ours, inputs, mode),
+        "eager": lambda: op_call(eager, inputs, mode),
+        "compiled": lambda: op_call(torch.compile(eager, dynamic=False), inputs, mode),
+        **{name: (lambda rival=rival: op_call(rival, inputs, mode)) for name, rival in rivals.items()},  # type: ignore[misc]
+    }
+
+
+def case_modules() -> list[ModuleType]:
+    return [importlib.import_module(f"bench.cases.{module.name}") for module in pkgutil.iter_modules(cases.__path__)]

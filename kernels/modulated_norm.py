@@ -1,0 +1,136 @@
+"""Gate, residual add, LayerNorm and modulation in one pass over the rows.
+
+Activations are contiguous (groups, rows, width). `shift`, `scale` and `gate` are (groups, width) with any row stride.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from colofast.kernels.launch import describe, launch, tuned
+
+
+@triton.jit
+def _normalise(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    # Centre before squaring, and keep padded lanes out of the variance.
+    centred = tl.where(inside, x - tl.sum(x, 0) / WIDTH, 0.0)
+    rstd = tl.rsqrt(tl.sum(centred * centred, 0) / WIDTH + eps)
+    return centred * rstd, rstd
+
+
+@triton.jit
+def _modulated_norm_fwd_kernel(
+    x_ptr: tl.tensor, branch_ptr: tl.tensor, gate_ptr: tl.tensor, shift_ptr: tl.tensor, scale_ptr: tl.tensor,
+    residual_ptr: tl.tensor, out_ptr: tl.tensor,
+    stride_gate: tl.tensor, stride_shift: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    group = (tl.program_id(0) // rows).to(tl.int64)
+    cols = tl.arange(0, BLOCK_D)
+    inside = cols < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + cols
+
+    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    scale = tl.load(scale_ptr + group * stride_scale + cols, inside)
+    shift = tl.load(shift_ptr + group * stride_shift + cols, inside)
+    if branch_ptr is not None:
+        branch = tl.load(branch_ptr + offsets, inside, 0.0).to(tl.float32)
+        gate = tl.load(gate_ptr + group * stride_gate + cols, inside, 0.0).to(tl.float32)
+        # Normalise the rounded sum: that is what the backward pass reads.
+        residual = (x + gate * branch).to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + offsets, residual, inside)
+        x = residual.to(tl.float32)
+    normed, _ = _normalise(x, inside, eps, WIDTH)
+    tl.store(out_ptr + offsets, normed * (1.0 + scale.to(tl.float32)) + shift.to(tl.float32), inside)
+
+
+@triton.jit
+def _modulated_norm_bwd_kernel(
+    residual_ptr: tl.tensor, branch_ptr: tl.tensor, gate_ptr: tl.tensor, scale_ptr: tl.tensor,
+    dresidual_ptr: tl.tensor, dout_ptr: tl.tensor, dx_ptr: tl.tensor, dbranch_ptr: tl.tensor, sums_ptr: tl.tensor,
+    stride_gate: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor, chunk_rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    # A program walks one chunk of one group's rows, and leaves its column sums in sums[:, program].
+    program = tl.program_id(0).to(tl.int64)
+    chunks = tl.cdiv(rows, chunk_rows)
+    group = program // chunks
+    first = (tl.program_id(0) % chunks) * chunk_rows
+    cols = tl.arange(0, BLOCK_D)
+    inside = cols < WIDTH
+
+    scale = 1.0 + tl.load(scale_ptr + group * stride_scale + cols, inside, 0.0).to(tl.float32)
+    if branch_ptr is not None:
+        gate = tl.load(gate_ptr + group * stride_gate + cols, inside, 0.0).to(tl.float32)
+    dshift = tl.zeros([BLOCK_D], tl.float32)
+    dscale = tl.zeros([BLOCK_D], tl.float32)
+    dgate = tl.zeros([BLOCK_D], tl.float32)
+    for row in tl.range(first, tl.minimum(first + chunk_rows, rows), num_stages=STAGES):
+        offsets = (group * rows + row) * WIDTH + cols
+        x = tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32)
+        dout = tl.load(dout_ptr + offsets, inside, 0.0).to(tl.float32)
+        if branch_ptr is not None:
+            branch = tl.load(branch_ptr + offsets, inside, 0.0).to(tl.float32)
+            dresidual = tl.load(dresidual_ptr + offsets, inside, 0.0).to(tl.float32)
+        normed, rstd = _normalise(x, inside, eps, WIDTH)
+        dshift += dout
+        dscale += dout * normed
+        dnormed = dout * scale
+        dx = (dnormed - (tl.sum(dnormed, 0) + normed * tl.sum(dnormed * normed, 0)) / WIDTH) * rstd
+        if branch_ptr is not None:
+            dx += dresidual
+            dgate += dx * branch
+            tl.store(dbranch_ptr + offsets, dx * gate, inside)
+        tl.store(dx_ptr + offsets, dx, inside)
+
+    plane = tl.num_programs(0).to(tl.int64) * WIDTH
+    sums_ptr += program * WIDTH + cols
+    tl.store(sums_ptr, dshift, inside)
+    tl.store(sums_ptr + plane, dscale, inside)
+    if branch_ptr is not None:
+        tl.store(sums_ptr + 2 * plane, dgate, inside)
+
+
+def _row_stride(modulation: Tensor | None) -> int:
+    return 0 if modulation is None else modulation.stride(0)
+
+
+def modulated_norm_fwd(
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype
+) -> list[Tensor]:
+    """[modulated output in `dtype`], followed by the new residual when there is a branch."""
+    groups, rows, width = x.shape
+    out = torch.empty_like(x, dtype=dtype)
+    residual = None if branch is None else torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    config = tuned("modulated_norm_fwd", f"block={block}", {"num_warps": min(max(block // 512, 1), 16)}, x.device)
+    launch(
+        _modulated_norm_fwd_kernel, (groups * rows,), x.device, x, branch, gate, shift, scale, residual, out,
+        _row_stride(gate), shift.stride(0), scale.stride(0), rows, eps, WIDTH=width, BLOCK_D=block, **config,
+    )  # fmt: skip
+    return [out] if residual is None else [out, residual]
+
+
+def modulated_norm_bwd(
+    dout: Tensor, dresidual: Tensor | None, residual: Tensor, scale: Tensor, branch: Tensor | None,
+    gate: Tensor | None, eps: float,
+) -> list[Tensor]:  # fmt: skip
+    """[dx, (dshift, dscale[, dgate]) stacked in fp32], followed by dbranch when there is a branch."""
+    groups, rows, width = residual.shape
+    block = triton.next_power_of_2(width)
+    default = {"num_warps": min(max(block // 256, 1), 16), "STAGES": 1, "programs_per_sm": 4}
+    config = tuned("modulated_norm_bwd", f"block={block}", default, residual.device)
+    programs = config.pop("programs_per_sm") * describe(residual.device).multiprocessors
+    chunk_rows = max(triton.cdiv(rows, max(programs // max(groups, 1), 1)), 4)
+    chunks = triton.cdiv(rows, chunk_rows)
+
+    dx = torch.empty_like(residual)
+    dbranch = None if branch is None else torch.empty_like(branch)
+    sums = residual.new_empty((2 if branch is None else 3, groups, chunks, width), dtype=torch.float32)
+    launch(
+        _modulated_norm_bwd_kernel, (groups * chunks,), residual.device, residual, branch, gate, scale, dresidual,
+        dout, dx, dbranch, sums, _row_stride(gate), scale.stride(0), rows, chunk_rows, eps,
+        WIDTH=width, BLOCK_D=block, **config,
+    )  # fmt: skip
+    return [dx, sums.sum(2)] if dbranch is None else [dx, sums.sum(2), dbranch]

@@ -1,0 +1,150 @@
+"""The folder that a training run writes.
+
+    RUN/config.json, model.safetensors   the averaged weights of the newest checkpoint
+    RUN/log.csv                          the losses
+    RUN/checkpoints/step-00001000/       the same model files, state.json and state.safetensors
+
+A checkpoint is written under another name and then renamed, so one that has such a name is whole.
+"""
+
+import csv
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from colofast.data.reading import visible_entries
+from colofast.files import read_versioned_json, staged, write_versioned_json
+
+FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 1
+LOG_COLUMNS = ("step", "loss", "held_out_loss")
+_CHECKPOINT_NAME = re.compile(r"step-\d+")
+_CHECKPOINTS_KEPT = 2
+_LEFT_BY_A_KILL = ("checkpoints/.partial-*/step-*", ".partial-*/checkpoints*", ".partial-*/model.safetensors")
+
+
+@dataclass
+class RunState:
+    """How a run was set up, and how far it has come."""
+
+    recipe: dict[str, Any]
+    data: dict[str, Any]  # a digest of the training clips, and the groups on each side of the holdout
+    step: int = 0
+    samples: int = 0
+    log: list[dict[str, float]] = field(default_factory=list)  # rows of LOG_COLUMNS
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: RunState
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        fields = read_versioned_json(folder / "state.json", FORMAT_NAME, FORMAT_VERSION)
+        try:
+            for path in {folder / "state.safetensors", *folder.glob("*.safetensors")}:
+                with safe_open(path, "pt"):  # checks the header against the file's length
+                    pass
+            return cls(folder, RunState(**{name: fields[name] for name in RunState.__dataclass_fields__}))
+        except (OSError, SafetensorError, KeyError) as error:
+            raise ValueError(f"the checkpoint {folder} is damaged: {error}") from error
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return load_file(self.folder / "state.safetensors")
+
+
+class RunFolder:
+    """Checks at once that the run may write to `path`, but writes nothing before the first checkpoint."""
+
+    def __init__(self, path: str | Path, *, resume: bool = False, overwrite: bool = False) -> None:
+        self.path = Path(path)
+        self._checkpoints = self.path / "checkpoints"
+        if resume and overwrite:
+            raise ValueError("--resume continues a run and --overwrite replaces it; give one of the two")
+        self._check_writable()
+        self.resumed = self._newest_whole_checkpoint() if resume else None
+        if not self.resumed and not overwrite:
+            self._check_empty()
+        if self._checkpoints.exists() and visible_entries(self._checkpoints) != self._checkpoint_folders():
+            raise ValueError(f"{self._checkpoints} holds files that are not this run's checkpoints; move them")
+        self._started = self.resumed is not None
+
+    def save(self, state: RunState, tensors: Mapping[str, torch.Tensor], save_model: Callable[[Path], None]) -> None:
+        """Adds a checkpoint. A run that is being overwritten keeps all of its own until this one is whole."""
+        name = f"step-{state.step:08}"
+        self.path.mkdir(parents=True, exist_ok=True)
+        with staged(self._checkpoints / name if self._started else self._checkpoints, overwrite=True) as temporary:
+            folder = temporary if self._started else temporary / name
+            folder.mkdir(parents=True)
+            save_model(folder)
+            save_file(dict(tensors), folder / "state.safetensors")
+            write_versioned_json(folder / "state.json", FORMAT_NAME, FORMAT_VERSION, asdict(state))
+            _flush_to_disk(folder)
+        self._started = True
+        self.publish(state, save_model)
+        self._prune(self._checkpoints / name)
+
+    def publish(self, state: RunState, save_model: Callable[[Path], None]) -> None:
+        """Brings the model and the log at the top of the folder up to date."""
+        save_model(self.path)
+        with staged(self.path / "log.csv", overwrite=True) as temporary, temporary.open("w", newline="") as file:
+            writer = csv.DictWriter(file, LOG_COLUMNS)
+            writer.writeheader()
+            writer.writerows(state.log)
+
+    def _checkpoint_folders(self) -> list[Path]:
+        """Oldest first."""
+        entries = visible_entries(self._checkpoints) if self._checkpoints.is_dir() else []
+        return [path for path in entries if _CHECKPOINT_NAME.fullmatch(path.name)]
+
+    def _newest_whole_checkpoint(self) -> Checkpoint | None:
+        errors: list[ValueError] = []
+        for folder in reversed(self._checkpoint_folders()):
+            try:
+                checkpoint = Checkpoint.open(folder)
+            except ValueError as error:
+                errors.append(error)
+                continue
+            if errors:
+                warnings.warn(f"{errors[0]}; resuming from step {checkpoint.state.step}", stacklevel=2)
+            return checkpoint
+        if errors:
+            raise errors[0]
+        return None
+
+    def _prune(self, newest: Path) -> None:
+        """Deletes old checkpoints, and the part of one that a killed run left."""
+        folders = self._checkpoint_folders()
+        older = folders[: folders.index(newest) + 1][:-_CHECKPOINTS_KEPT]
+        unfinished = {path.parent for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)}
+        for folder in (*older, *unfinished):
+            shutil.rmtree(folder)
+
+    def _check_writable(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise ValueError(f"cannot write a run to {self.path}: {nearest} is a file; name a folder")
+        if not os.access(nearest, os.W_OK):
+            raise ValueError(f"cannot write a run to {self.path}: no permission to write in {nearest}")
+
+    def _check_empty(self) -> None:
+        if self._checkpoint_folders():
+            raise ValueError(f"{self.path} already holds a run; add --resume to continue it, or --overwrite")
+        if self.path.exists() and visible_entries(self.path):
+            raise ValueError(f"{self.path} is not empty and holds no checkpoint; name a new folder, or add --overwrite")
+
+
+def _flush_to_disk(folder: Path) -> None:
+    """Without this, a power cut can leave a renamed checkpoint whose data never reached the disk."""
+    for path in folder.iterdir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())

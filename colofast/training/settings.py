@@ -1,0 +1,45 @@
+"""What the training loop needs to know, whatever the model."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSettings:
+    steps: int = 10_000
+    batch_size: int = 8  # over all processes
+    learning_rate: float = 1e-4
+    warmup_steps: int = 0
+    weight_decay: float = 0.0  # on matrices only
+    max_grad_norm: float = 1.0  # 0 turns clipping off
+    ema_decay: float = 0.9999
+    precision: str | None = None  # None is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU
+    seed: int = 0
+    log_every: int = 50
+    save_every: int = 1000
+
+    def __post_init__(self) -> None:
+        self._require_at_least(1, "steps", "batch_size", "log_every", "save_every")
+        self._require_at_least(0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        if not 0 <= self.ema_decay < 1:
+            raise ValueError(f"ema_decay must be from 0 to below 1, got {self.ema_decay}")
+        if self.precision not in (None, *PRECISIONS):
+            raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        """The type of the activations. Weights, gradients and the optimiser's state are always fp32."""
+        if self.precision:
+            return PRECISIONS[self.precision]
+        if device.type != "cuda":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def _require_at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not least <= value < math.inf:
+                raise ValueError(f"{name} must be {least} or more, got {value}")

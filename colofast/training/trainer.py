@@ -1,0 +1,105 @@
+"""One optimiser step, and the state that it changes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from colofast.training.batches import Batch, Stream, torch_seed
+from colofast.training.ema import WeightAverage
+from colofast.training.settings import LoopSettings
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Objective(Protocol):
+    """What a model brings to the loop. Parameters with `requires_grad` off are left alone."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
+        """The mean over the batch, with no host sync. `forward` is the model, wrapped for several processes."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the model as it is now, for `colofast.load`, in place of an earlier one."""
+
+
+class Trainer:
+    """Fused AdamW, mixed precision and the weight average. A step never waits for the device."""
+
+    def __init__(self, objective: Objective, settings: LoopSettings, accelerator: Accelerator, device: torch.device):
+        self.objective, self.settings, self.accelerator, self.device = objective, settings, accelerator, device
+        self.dtype = settings.compute_dtype(device)
+        model = objective.model.to(device).train()
+        self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.forward = accelerator.prepare_model(model, device_placement=False)
+        self.average = WeightAverage(self.parameters, settings.ema_decay)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        weights = self.parameters.values()
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
+            {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
+
+    def step(self, batch: Batch, step: int) -> torch.Tensor:
+        """Takes step number `step`, counted from 0, and returns its loss on the device."""
+        settings, accelerator = self.settings, self.accelerator
+        # For a model with dropout of its own.
+        index = step * accelerator.num_processes + accelerator.process_index
+        torch.manual_seed(torch_seed(settings.seed, Stream.MODEL, index))
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.learning_rate * min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+        loss = self._loss(self.forward, batch)
+        accelerator.backward(self.scaler.scale(loss))
+        if settings.max_grad_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.average.update(step)
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss of the averaged weights over batches of one size."""
+        model = self.objective.model.eval()
+        with self.average.applied():
+            losses = [self._loss(model, batch) for batch in batches]
+        model.train()
+        return torch.stack(losses).mean().item()
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([weight.isfinite().all() for weight in self.parameters.values()]).all())
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """All that a resumed run needs, as named tensors."""
+        state = {}
+        for name, weight in self.parameters.items():
+            tensors = {"weight": weight, "average": self.average.weights[name], **self.optimizer.state.get(weight, {})}
+            state |= {f"{name}/{kind}": tensor.detach().contiguous() for kind, tensor in tensors.items()}
+        if scaler := self.scaler.state_dict():
+            state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+        return state
+
+    @torch.no_grad()
+    def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
+        for name, weight in self.parameters.items():
+            weight.copy_(state[f"{name}/weight"])
+            self.average.weights[name].copy_(state[f"{name}/average"])
+            if f"{name}/step" in state:  # absent for a weight that has had no gradient
+                moments = {kind: torch.empty_like(weight).copy_(state[f"{name}/{kind}"]) for kind in _MOMENTS}
+                self.optimizer.state[weight] = {"step": state[f"{name}/step"].to(self.device, copy=True), **moments}
+        if "loss_scale" in state and self.scaler.is_enabled():
+            scale, steps_since_change = state["loss_scale"].tolist()
+            restored = {"scale": scale, "_growth_tracker": int(steps_since_change)}
+            self.scaler.load_state_dict(self.scaler.state_dict() | restored)
+
+    def _loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.objective.loss(forward, batch)

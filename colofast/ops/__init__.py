@@ -1,0 +1,28 @@
+"""The public ops. Each has one PyTorch reference, and chooses a back end by device and shape."""
+
+from colofast.ops.attention import (
+    timestream_attention,
+    timestream_attention_packed,
+    value_embed_attention,
+    value_embed_attention_packed,
+)
+from colofast.ops.gelu_mlp import gelu_mlp
+from colofast.ops.group_norm_silu import group_norm_silu
+from colofast.ops.kan_linear import kan_linear
+from colofast.ops.modulated_norm import modulated_norm
+from colofast.ops.sat_mask import sat_mask, sat_rates
+from colofast.ops.to_uint8_frames import to_uint8_frames
+
+__all__ = [
+    "gelu_mlp",
+    "group_norm_silu",
+    "kan_linear",
+    "modulated_norm",
+    "sat_mask",
+    "sat_rates",
+    "timestream_attention",
+    "timestream_attention_packed",
+    "to_uint8_frames",
+    "value_embed_attention",
+    "value_embed_attention_packed",
+]

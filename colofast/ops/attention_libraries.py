@@ -1,0 +1,53 @@
+"""flash-attn and xformers as back ends that a user may choose. Both take (sequences, length, heads, dim)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from colofast.ops.backend import capability
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from flash_attn import flash_attn_func
+
+    return flash_attn_func(q, k, v)
+
+
+def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from xformers.ops import memory_efficient_attention
+
+    # Its kernels want dense channels, and flash-attn's wrapper arranges that by itself.
+    return memory_efficient_attention(*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)))
+
+
+LIBRARIES: dict[str, Attention] = {"flash-attn": _flash_attn, "xformers": _xformers}
+
+
+@torch.compiler.assume_constant_result
+def import_obstacle(name: str) -> str | None:
+    """Probes the function rather than the package: some xformers releases import with no attention in them."""
+    try:
+        if name == "flash-attn":
+            from flash_attn import flash_attn_func  # noqa: F401
+        else:
+            from xformers.ops import memory_efficient_attention  # noqa: F401
+    except (ImportError, OSError) as error:
+        return f"its attention does not import ({error})"
+    return None
+
+
+def obstacle(name: str, q: Tensor) -> str | None:
+    if missing := import_obstacle(name):
+        return missing
+    if not q.is_cuda:
+        return f"it needs CUDA tensors, and got {q.device}"
+    if q.dtype not in (torch.float16, torch.bfloat16) and (name, q.dtype) != ("xformers", torch.float32):
+        return f"it does not take {q.dtype}"
+    if name == "flash-attn" and capability(q.device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or later"
+    if q.shape[-1] % 8 or q.shape[-1] > 256:
+        return f"it takes head dims that are multiples of 8 up to 256, not {q.shape[-1]}"
+    return None

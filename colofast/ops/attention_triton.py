@@ -1,0 +1,116 @@
+"""The attention kernels as custom ops with gradients. Tensors are (batch, sequence, position, head, dim).
+
+`qkv` is a list of q, k and v, or of one tensor that packs them along the axis before the heads.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.add_embedding import add_embedding_bwd, add_embedding_fwd
+    from colofast.kernels.timestream_attention import fits_one_tile, timestream_attention_bwd, timestream_attention_fwd
+    from colofast.kernels.value_embed_attention import value_embed_attention_bwd, value_embed_attention_fwd
+
+MAX_HEAD_DIM = 128
+
+
+def obstacle(q: Tensor) -> str | None:
+    dim = q.shape[-1]
+    if dim % 8 or not 0 < dim <= MAX_HEAD_DIM:
+        return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {dim}"
+    return triton_obstacle(q)
+
+
+def unpack(qkv: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = qkv[0].unbind(-3) if len(qkv) == 1 else qkv
+    return q, k, v
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [x for x in tensors if x is not None]
+
+
+def _dense(lam: Tensor | None) -> Tensor | None:
+    return None if lam is None else lam.contiguous()
+
+
+@torch.library.custom_op("colofast::attention", mutates_args=())
+def _forward(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
+    q, k, v = unpack(_present(q, k, v))
+    if fits_one_tile(q):
+        return [timestream_attention_fwd(q, k, v, embed, _dense(lam))]
+    return list(value_embed_attention_fwd(q, k, v, embed, _dense(lam)))
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
+    q = unpack(_present(q, k, v))[0]
+    batch, length, positions, heads, _ = q.shape
+    out = q.new_empty(q.shape)
+    return [out] if fits_one_tile(q) else [out, q.new_empty((batch, positions, heads, length), dtype=torch.float32)]
+
+
+@torch.library.custom_op("colofast::attention_backward", mutates_args=())
+def _backward(
+    dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, results: list[Tensor]
+) -> list[Tensor]:
+    dqkv = [x.new_empty(x.shape) for x in qkv]
+    dembed = None if embed is None else embed.new_empty(embed.shape)
+    launcher: Any = value_embed_attention_bwd if results else timestream_attention_bwd
+    dlam = launcher(dout, *unpack(qkv), embed, _dense(lam), *unpack(dqkv), dembed, *results)
+    return _present(*dqkv, dembed, None if lam is None else dlam.sum(0).to(lam.dtype))
+
+
+@_backward.register_fake
+def _(dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, results: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _present(*qkv, embed, lam)]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: list[Tensor]) -> None:
+    # The one-tile kernel works its output out again; the tiled one needs it, and the row sums.
+    ctx.save_for_backward(*inputs, *(output if len(output) > 1 else ()))
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    q, k, v, embed, lam, *results = ctx.saved_tensors
+    found = iter(_backward(grads[0], _present(q, k, v), embed, lam, results))
+    return tuple(None if x is None else next(found) for x in (q, k, v, embed, lam))
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def attend(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    k, v = (None, None) if len(qkv) == 1 else qkv[1:]
+    return _forward(qkv[0], k, v, embed, lam)[0]
+
+
+@torch.library.custom_op("colofast::add_embedding", mutates_args=())
+def add_embedding(v: Tensor, embed: Tensor, lam: Tensor) -> Tensor:
+    return add_embedding_fwd(v, embed, lam.contiguous())
+
+
+@add_embedding.register_fake
+def _(v: Tensor, embed: Tensor, lam: Tensor) -> Tensor:
+    return v.new_empty(v.shape)
+
+
+@torch.library.custom_op("colofast::add_embedding_backward", mutates_args=())
+def _add_embedding_backward(dout: Tensor, embed: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+    return add_embedding_bwd(dout, embed, lam.contiguous())
+
+
+@_add_embedding_backward.register_fake
+def _(dout: Tensor, embed: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+    return embed.new_empty(embed.shape), lam.new_empty(lam.shape)
+
+
+add_embedding.register_autograd(
+    lambda ctx, dout: (dout, *_add_embedding_backward(dout, *ctx.saved_tensors)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]),
+)

@@ -1,0 +1,147 @@
+"""Attention over a sequence that fits one tile, such as the frames of a clip at one patch position.
+
+The work is bound by memory, so each tensor crosses it once: the scores stay on chip, the backward pass is one kernel,
+and nothing is saved for it. A program stacks HEADS heads of BLOCK_F rows each, and masks the scores between heads.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from colofast.kernels.head_tiles import (
+    LOG2_E,
+    Tile,
+    add_weighted_rows,
+    as_view,
+    head_constants,
+    load_tile,
+    product,
+    row_products,
+    rows_of,
+    scaled,
+    store_head_sums,
+    store_tile,
+    with_embedding,
+    zeros_tile,
+)
+from colofast.kernels.launch import launch, precision_key, tuned
+
+
+@triton.jit
+def _locate(
+    frames: tl.tensor, positions: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, BLOCK_F: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    # Neighbouring programs take neighbouring heads, which are neighbours in memory.
+    groups = tl.cdiv(heads, HEADS)
+    sequence = tl.program_id(0) // groups
+    row = tl.arange(0, HEADS * BLOCK_F)
+    frame, head = row % BLOCK_F, tl.program_id(0) % groups * HEADS + row // BLOCK_F
+    return sequence // positions, frame, sequence % positions, head, (frame < frames) & (head < heads)
+
+
+@triton.jit
+def _softmax(
+    q: Tile, k: Tile, frames: tl.tensor, BLOCK_F: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Weights whose largest in each row is 1, and the factor that normalises each row."""
+    row = tl.arange(0, q[0].shape[0])
+    visible = (row[:, None] // BLOCK_F == row[None, :] // BLOCK_F) & (row[None, :] % BLOCK_F < frames)
+    scores = tl.where(visible, row_products(q, k, PRECISION), float("-inf"))
+    weights = tl.exp2((scores - tl.max(scores, 1)[:, None]) * (SCALE * LOG2_E))
+    return weights, (1.0 / tl.sum(weights, 1))[:, None]
+
+
+@triton.jit
+def _timestream_attention_fwd_kernel(
+    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, out_view: tl.tuple,
+    frames: tl.tensor, positions: tl.tensor, heads: tl.tensor,
+    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr, HEADS: tl.constexpr, BLOCK_F: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, frame, position, head, live = _locate(frames, positions, heads, HEADS, BLOCK_F)
+    q = load_tile(rows_of(q_view, batch, frame, position, head), live, DIM)
+    k = load_tile(rows_of(k_view, batch, frame, position, head), live, DIM)
+    v = load_tile(rows_of(v_view, batch, frame, position, head), live, DIM)
+    if lam_ptr is not None:
+        embed = load_tile(rows_of(embed_view, batch, frame, position, head), live, DIM)
+        v = with_embedding(v, embed, load_tile(lam_ptr + head * DIM, live, DIM))
+
+    weights, normaliser = _softmax(q, k, frames, BLOCK_F, SCALE, PRECISION)
+    out = add_weighted_rows(zeros_tile(HEADS * BLOCK_F, DIM), weights, v, PRECISION)
+    store_tile(rows_of(out_view, batch, frame, position, head), live, scaled(out, normaliser), DIM)
+
+
+@triton.jit
+def _timestream_attention_bwd_kernel(
+    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, dout_view: tl.tuple,
+    dq_view: tl.tuple, dk_view: tl.tuple, dv_view: tl.tuple, dembed_view: tl.tuple, dlam_ptr: tl.tensor,
+    frames: tl.tensor, positions: tl.tensor, heads: tl.tensor,
+    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr, HEADS: tl.constexpr, BLOCK_F: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, frame, position, head, live = _locate(frames, positions, heads, HEADS, BLOCK_F)
+    q = load_tile(rows_of(q_view, batch, frame, position, head), live, DIM)
+    k = load_tile(rows_of(k_view, batch, frame, position, head), live, DIM)
+    v = load_tile(rows_of(v_view, batch, frame, position, head), live, DIM)
+    dout = load_tile(rows_of(dout_view, batch, frame, position, head), live, DIM)
+    if lam_ptr is not None:
+        embed = load_tile(rows_of(embed_view, batch, frame, position, head), live, DIM)
+        lam = load_tile(lam_ptr + head * DIM, live, DIM)
+        v = with_embedding(v, embed, lam)
+
+    weights, normaliser = _softmax(q, k, frames, BLOCK_F, SCALE, PRECISION)
+    weights *= normaliser
+    dweights = row_products(dout, v, PRECISION)
+    dscores = weights * (dweights - tl.sum(weights * dweights, 1)[:, None]) * SCALE
+    zeros = zeros_tile(HEADS * BLOCK_F, DIM)
+
+    dv = add_weighted_rows(zeros, tl.trans(weights.to(q[0].dtype)), dout, PRECISION)
+    store_tile(rows_of(dv_view, batch, frame, position, head), live, dv, DIM)
+    if lam_ptr is not None:
+        store_tile(rows_of(dembed_view, batch, frame, position, head), live, product(dv, lam), DIM)
+        own = tl.program_id(0) % tl.cdiv(heads, HEADS) * HEADS + tl.arange(0, HEADS)
+        first = (batch * positions + position).to(tl.int64) * heads
+        store_head_sums(dlam_ptr + (first + own) * DIM, own < heads, product(dv, embed), DIM)
+    dq = add_weighted_rows(zeros, dscores, k, PRECISION)
+    store_tile(rows_of(dq_view, batch, frame, position, head), live, dq, DIM)
+    dk = add_weighted_rows(zeros, tl.trans(dscores.to(q[0].dtype)), q, PRECISION)
+    store_tile(rows_of(dk_view, batch, frame, position, head), live, dk, DIM)
+
+
+def fits_one_tile(q: Tensor) -> bool:
+    # fp32 operands take twice the registers and shared memory.
+    return q.shape[1] <= (32 if q.dtype == torch.float32 else 64)
+
+
+def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
+    batch, frames, positions, heads, dim = q.shape
+    block = max(triton.next_power_of_2(frames), 4)
+    rows = max(block, 16)
+    warps = rows // 16 * (2 if dim > 64 else 1) * (4 if q.dtype == torch.float32 else 1)
+    default = {"HEADS": rows // block, "num_warps": warps}
+    config = tuned(name, f"{precision_key(q.dtype)} dim={dim} frames={block}", default, q.device)
+    grid = (batch * positions * triton.cdiv(heads, config["HEADS"]) * (frames > 0),)
+    launch(kernel, grid, q.device, *args, frames, positions, heads, BLOCK_F=block, **head_constants(q), **config)
+
+
+def timestream_attention_fwd(q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    out = q.new_empty(q.shape)
+    views = map(as_view, (q, k, v, embed))
+    _launch(_timestream_attention_fwd_kernel, "timestream_attention_fwd", q, *views, lam, as_view(out))
+    return out
+
+
+def timestream_attention_bwd(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None,
+    dq: Tensor, dk: Tensor, dv: Tensor, dembed: Tensor | None,
+) -> Tensor | None:  # fmt: skip
+    """Fills dq, dk, dv and dembed, and returns partial sums of dlam: (parts, heads, dim) in fp32."""
+    batch, frames, positions, heads, dim = q.shape
+    parts = batch * positions * (frames > 0)
+    dlam = None if lam is None else q.new_empty((parts, heads, dim), dtype=torch.float32)
+    _launch(
+        _timestream_attention_bwd_kernel, "timestream_attention_bwd", q,
+        *map(as_view, (q, k, v, embed)), lam, *map(as_view, (dout, dq, dk, dv, dembed)), dlam,
+    )  # fmt: skip
+    return dlam

@@ -1,12 +1,22 @@
 """The KAN layer: a SiLU term and a B-spline on every edge."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from colofast.ops import kan_linear_native
 from colofast.ops.b_splines import b_splines, uniform_knots
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+
+KERNELS: dict[str, Any] = {"native": kan_linear_native}
+if HAS_TRITON:
+    from colofast.kernels import kan_linear as triton_kernels
+
+    KERNELS["triton"] = triton_kernels
 
 
 def kan_linear_ref(
@@ -16,6 +26,114 @@ def kan_linear_ref(
         spline_weight = spline_weight * spline_scaler.unsqueeze(-1)
     bases = b_splines(x, grid, spline_order).to(x.dtype)
     return F.linear(F.silu(x), base_weight) + F.linear(bases.flatten(-2), spline_weight.flatten(1))
+
+
+@torch.library.custom_op("colofast::kan_linear", mutates_args=())
+def _forward(
+    x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype,
+    backend: str,
+) -> Tensor:  # fmt: skip
+    return KERNELS[backend].kan_linear_fwd(x, base, spline, scaler, grid, order, dtype)
+
+
+@_forward.register_fake
+def _(
+    x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype,
+    backend: str,
+) -> Tensor:  # fmt: skip
+    return x.new_empty((x.shape[0], base.shape[0]), dtype=dtype)
+
+
+def _empty_gradients(
+    dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, backend: str,
+    for_x: bool, for_weights: bool,
+) -> Any:  # fmt: skip
+    """Room for the gradients of x, base, spline and scaler; those that are not wanted have no elements."""
+    wanted = [x if for_x else None, *((base, spline, scaler) if for_weights else [None] * 3)]
+    return tuple(x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
+
+
+@torch.library.custom_op("colofast::kan_linear_backward", mutates_args=())
+def _backward(
+    dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, backend: str,
+    for_x: bool, for_weights: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    gradients = _empty_gradients(dy, x, base, spline, scaler, grid, order, backend, for_x, for_weights)
+    KERNELS[backend].kan_linear_bwd(dy, x, base, spline, scaler, grid, order, gradients)
+    return gradients
+
+
+_backward.register_fake(_empty_gradients)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, grid, ctx.order, _, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, grid.clone())  # DDP rewrites buffers in place before each forward pass
+
+
+def _differentiable_gradients(
+    dy: Tensor, tensors: Sequence[Tensor | None], grid: Tensor, order: int, needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Gradients through the reference, for second derivatives."""
+    # Fresh views: x may itself depend on these weights, and that path is not this op's to follow.
+    views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+    dtype = torch.promote_types(views[0].dtype, views[1].dtype)  # they differ under autocast
+    x, base, spline, scaler = (view if view is None else view.to(dtype) for view in views)
+    y = kan_linear_ref(x, base, spline, scaler, grid, order)
+    wanted = [view for view, need in zip(views, needed, strict=True) if need]
+    gradients = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=True))
+    return [next(gradients) if need else None for need in needed]
+
+
+def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, base, spline, scaler, grid = ctx.saved_tensors
+    needed = ctx.needs_input_grad[:4]
+    gradients: Sequence[Tensor | None]
+    if torch.is_grad_enabled():  # create_graph=True
+        gradients = _differentiable_gradients(dy, (x, base, spline, scaler), grid, ctx.order, needed)
+    else:
+        gradients = _backward(dy, x, base, spline, scaler, grid, ctx.order, ctx.backend, needed[0], any(needed[1:]))
+    return *(gradient if need else None for gradient, need in zip(gradients, needed, strict=True)), *[None] * 4
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def _check(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor | None, order: int) -> None:
+    if spline.ndim != 3 or not 0 <= order < spline.shape[2]:
+        raise ValueError(
+            f"spline_weight must be (out, in, grid_size + spline_order) with grid_size >= 1 and spline_order >= 0, "
+            f"and got {tuple(spline.shape)} with spline_order {order}"
+        )
+    outputs, inputs, bases = spline.shape
+    shapes = (
+        ("x", x, (*x.shape[:-1], inputs)),
+        ("base_weight", base, (outputs, inputs)),
+        ("spline_scaler", scaler, (outputs, inputs)),
+        ("grid", grid, (inputs, bases + order + 1)),
+    )
+    for name, tensor, shape in shapes:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(
+                f"{name} is {tuple(tensor.shape)}, but spline_weight {tuple(spline.shape)} of order {order} needs {shape}"
+            )
+    if not x.is_floating_point():
+        raise ValueError(f"x must be floating point like spline_weight ({spline.dtype}), and got {x.dtype}")
+    check_alike("device", x=x, base_weight=base, spline_weight=spline, spline_scaler=scaler, grid=grid)
+    check_alike("dtype", base_weight=base, spline_weight=spline, spline_scaler=scaler)
+    if x.dtype != spline.dtype and compute_dtype(x) != compute_dtype(spline):  # autocast may reconcile them
+        check_alike("dtype", x=x, spline_weight=spline)
+
+
+def _kernel_obstacle(grid: Tensor, order: int) -> str | None:
+    """Why neither kernel back end can serve a call."""
+    if not 1 <= order <= 3:
+        return f"it takes spline orders 1 to 3, not {order}"
+    if grid.requires_grad and torch.is_grad_enabled():
+        return "it gives no gradient for the knots"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it does not run under torch.func transforms or forward-mode AD"
+    return None
 
 
 def kan_linear(
@@ -28,7 +146,28 @@ def kan_linear(
     spline_order: int = 3,
     grid: Tensor | None = None,
 ) -> Tensor:
+    """`y[o] = Σ_i base_weight[o, i] SiLU(x[i]) + Σ_i spline_scaler[o, i] Σ_k spline_weight[o, i, k] B_k(x[i])`.
+
+    `x` is (..., in), `base_weight` and `spline_scaler` are (out, in), and `spline_weight` is (out, in, G + order).
+    The B-splines lie on G even intervals over `grid_range`, continued by `spline_order` more on each side, unless
+    `grid` (in, G + 2 order + 1) gives each input's knots, in ascending order.
+    """
+    _check(x, base_weight, spline_weight, spline_scaler, grid, spline_order)
+    outputs, inputs, bases = spline_weight.shape
     if grid is None:
-        grid_size = spline_weight.shape[-1] - spline_order
-        grid = uniform_knots(grid_size, spline_order, grid_range, dtype=x.dtype, device=x.device).expand(x.shape[-1], -1)
-    return kan_linear_ref(x, base_weight, spline_weight, spline_scaler, grid, spline_order)
+        knots = uniform_knots(bases - spline_order, spline_order, grid_range, dtype=x.dtype, device=x.device)
+        grid = knots.expand(inputs, -1)
+
+    obstacle = _kernel_obstacle(grid, spline_order)
+    dtype = compute_dtype(x)
+    obstacles = {
+        "triton": obstacle or triton_obstacle(x if dtype == x.dtype else x.new_empty(0, dtype=dtype)),
+        "native": obstacle or kan_linear_native.native_obstacle(x, bases),
+    }
+    backend = choose("kan_linear", obstacles, "triton" if x.is_cuda else "native")
+    if backend == "torch" or x.numel() == 0 or outputs == 0:
+        return kan_linear_ref(x, base_weight, spline_weight, spline_scaler, grid, spline_order)
+    if x.ndim == 2:  # two reshapes would be a tenth of a one-row call
+        return _forward(x, base_weight, spline_weight, spline_scaler, grid, spline_order, dtype, backend)
+    y = _forward(x.reshape(-1, inputs), base_weight, spline_weight, spline_scaler, grid, spline_order, dtype, backend)
+    return y.view(*x.shape[:-1], outputs)

@@ -1,0 +1,58 @@
+"""The source distribution holds all that the build needs, and builds with or without a compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("pybind11")
+pytest.importorskip("build")
+
+ROOT = Path(__file__).parents[2]
+
+
+def build(kind, source, **environment):
+    command = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", f"--{kind}", source]
+    subprocess.run(command, check=True, env={**os.environ, **environment})
+    (made,) = (source / "dist").iterdir()
+    return made
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    source = tmp_path_factory.mktemp("sdist") / "source"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
+    return build("sdist", source)
+
+
+@pytest.fixture
+def unpacked(sdist, tmp_path):
+    with tarfile.open(sdist) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (source,) = tmp_path.iterdir()
+    return source
+
+
+def extensions(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        assert "colofast/kernels/kan_linear.py" in archive.namelist()
+        return [name for name in archive.namelist() if name.startswith("colofast/_C.")]
+
+
+def test_sdist_holds_the_cpp_sources(unpacked):
+    assert (unpacked / "CMakeLists.txt").is_file()
+    assert {path.name for path in (unpacked / "csrc").iterdir()} >= {path.name for path in ROOT.glob("csrc/[!.]*")}
+
+
+def test_wheel_builds_without_a_compiler(unpacked):
+    assert extensions(build("wheel", unpacked, CXX=str(unpacked / "no-compiler"))) == []
+
+
+@pytest.mark.slow
+def test_wheel_from_sdist_has_the_extension(unpacked):
+    assert len(extensions(build("wheel", unpacked))) == 1

@@ -32,6 +32,7 @@ def unpatch(model: object) -> list[str]:
                 "such as a diffusers hook; remove that wrapper first"
             )
     for module in patched.values():
+        module.before_unpatch()
         set_class(module, original_class(module))
     return list(patched)
 

@@ -1,6 +1,24 @@
-"""The families that `patch` knows. To add one, write a module with a `plan` function (see `swap.Family`) and list it."""
+"""The families that `patch` knows. To add one, write a module with a `plan` (see `swap.Family`) and list it."""
 
-from colofast.patching.swap import Family
+from collections.abc import Iterator
+
+from torch import nn
+
+from colofast.patching import kan, latte
+from colofast.patching.swap import Decision, Family
+
+_DIFFUSERS_LATTE = "diffusers.models.transformers.latte_transformer_3d"
+
+
+def _plan_diffusers_latte(module: nn.Module) -> Iterator[Decision]:
+    if any(cls.__module__ == _DIFFUSERS_LATTE for cls in type(module).__mro__):
+        from colofast.patching import diffusers_latte  # imports diffusers, which is now known to be loaded
+
+        yield from diffusers_latte.plan(module)
+
 
 FAMILIES: list[Family] = [
+    kan.plan,
+    latte.plan,
+    _plan_diffusers_latte,
 ]

@@ -12,7 +12,7 @@ from torch import nn
 class Patched(nn.Module):
     """Base of every family's mixins. A mixin overrides `forward`; `super().forward` is the module's own.
 
-    A mixin has no `__init__` and stores nothing on the instance, so putting the old class back undoes all of it.
+    A mixin has no `__init__` and adds nothing to the instance, so putting the old class back undoes it.
     """
 
     _swapped_from: ClassVar[tuple[type["Patched"], type[nn.Module]]]
@@ -20,6 +20,9 @@ class Patched(nn.Module):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The combined class cannot be imported by name, so pickle and deepcopy rebuild it from its two halves.
         return _new_patched, self._swapped_from, self.__getstate__()
+
+    def before_unpatch(self) -> None:
+        """Puts right anything that the module's own class would not expect to find."""
 
 
 @dataclass(frozen=True)

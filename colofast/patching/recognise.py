@@ -1,0 +1,137 @@
+"""Tells whether research code, which we cannot import, does what its attribute names suggest.
+
+Research layers are copied from repository to repository and edited on the way, so names prove little. A layer is
+swapped only if its `forward` reads nothing that the released one does not, and if a miniature of it computes the same
+with and without the swap.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from itertools import product
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colofast.ops.backend import backend
+from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class, patched_class
+
+
+@dataclass(frozen=True)
+class Miniature:
+    """Small replacements for a module's layers, weights and sizes, and the calls to try on the result."""
+
+    attributes: dict[str, Any]
+    args: list[Tensor]
+    keywords: Sequence[dict[str, Any]] = ({},)
+
+
+def has(module: object, *names: str) -> bool:
+    return all(hasattr(module, name) for name in names)
+
+
+def decide(
+    module: nn.Module, mixin: type[Patched], gain: str, reads: Collection[str], shrink: Callable[[Any], Miniature]
+) -> Decision:
+    """Swaps `module` if its own code reads no attribute but `reads`, and matches `mixin` in miniature."""
+    objection = _unfamiliar_code(module, reads) or _different_behaviour(module, mixin, shrink)
+    return Leave(module, objection) if objection else Swap(module, mixin, gain)
+
+
+class Stub(nn.Module):
+    """A function that takes the place of a layer in a miniature."""
+
+    def __init__(self, function: Callable[..., Tensor], **attributes: Any) -> None:
+        super().__init__()
+        vars(self).update(attributes, function=function)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(*args, **kwargs)
+
+
+def _unfamiliar_code(module: nn.Module, reads: Collection[str]) -> str | None:
+    cls = original_class(module)
+    if sum("forward" in vars(base) for base in cls.__mro__ if base is not nn.Module) > 1:
+        return "it is a subclass with its own forward"
+    if not inspect.isfunction(cls.forward) or hasattr(cls.forward, "__wrapped__"):
+        return "its forward is decorated or compiled"
+    # Behaviour behind a flag would pass any trial made while the flag is off. Checkpointing would pass every trial.
+    own = set(dir(module)) - set(dir(nn.Module)) - {"training"}
+    extra = {name for name in _names_used(cls) if name in own or "checkpoint" in name} - set(reads)
+    return f"its forward uses {', '.join(sorted(extra))}, which the released one does not" if extra else None
+
+
+def _names_used(cls: type) -> set[str]:
+    """Every attribute and global that `forward` names, itself or through the methods and properties of `cls`."""
+    names: set[str] = set()
+    pending: list[object] = [cls.forward]  # type: ignore[attr-defined]
+    while pending:
+        item = pending.pop()
+        code = getattr(item.fget if isinstance(item, property) else item, "__code__", item)
+        if isinstance(code, CodeType):
+            new = set(code.co_names) - names
+            names |= new
+            pending += [*code.co_consts, *(getattr(cls, name, None) for name in new if not hasattr(nn.Module, name))]
+    return names
+
+
+def _different_behaviour(module: nn.Module, mixin: type[Patched], shrink: Callable[[Any], Miniature]) -> str | None:
+    cls = original_class(module)
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        backend("torch"),
+    ):
+        torch.default_generator.manual_seed(0)
+        small = shrink(module)
+        plain, patched = (_shell(module, kind, small.attributes) for kind in (cls, patched_class(mixin, cls)))
+        for training, keywords in product((False, True), small.keywords):
+            state = _state(plain.train(training))
+            try:
+                expected = _results(plain, small.args, keywords)
+                actual = _results(patched.train(training), small.args, keywords)
+            except Exception as error:  # the user's code on our inputs: any failure means that we do not know it
+                return f"its forward is not called like the released one ({type(error).__name__}: {error})"
+            if _state(plain) != state:
+                return "its forward stores something on the module"
+            if not all(map(_close, actual, expected)):
+                return "its forward computes something other than the released one"
+    return None
+
+
+def _results(module: nn.Module, args: list[Tensor], keywords: dict[str, Any]) -> list[Tensor]:
+    """The output, then gradients of the inputs and weights: an edit can change those alone."""
+    args = [arg.clone().requires_grad_(arg.is_floating_point()) for arg in args]
+    output = module(*args, **keywords)
+    if not isinstance(output, Tensor):
+        raise TypeError(f"it returns a {type(output).__name__}")
+    leaves = [leaf for leaf in (*args, *module.parameters()) if leaf.requires_grad]
+    return [output, *torch.autograd.grad(output.sin().sum(), leaves, materialize_grads=True)]
+
+
+def _shell(module: nn.Module, cls: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
+    """A `cls` with the settings of `module` and the given attributes, but none of its weights, layers or hooks."""
+    shell = object.__new__(cls)
+    bound = ("forward", "_compiled_call_impl")  # these would call `module` itself
+    vars(shell).update({name: value for name, value in vars(module).items() if name not in bound})
+    nn.Module.__init__(shell)
+    for name, value in attributes.items():
+        setattr(shell, name, value)
+    return shell
+
+
+def _state(module: nn.Module) -> dict[str, int]:
+    return {name: id(value) for name, value in vars(module).items()}
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    # Loose enough for the reduced-precision matmuls that a user may have turned on; an edit changes far more.
+    rounding = 1e-4 if torch.get_float32_matmul_precision() == "highest" else 1e-2
+    return bool((actual - expected).norm() <= rounding * expected.norm())

@@ -10,6 +10,7 @@ from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
 from colofast.ops.modulated_norm import modulated_norm
+from colofast.ops.residual_add import residual_add
 from colofast.ops.sat_mask import sat_mask, sat_rates
 from colofast.ops.to_uint8_frames import to_uint8_frames
 
@@ -18,6 +19,7 @@ __all__ = [
     "group_norm_silu",
     "kan_linear",
     "modulated_norm",
+    "residual_add",
     "sat_mask",
     "sat_rates",
     "timestream_attention",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from colofast.patching import kan, latte
+from colofast.patching import autoencoder, kan, latte
 from colofast.patching.swap import Decision, Family
 
 _DIFFUSERS_LATTE = "diffusers.models.transformers.latte_transformer_3d"
@@ -18,6 +18,7 @@ def _plan_diffusers_latte(module: nn.Module) -> Iterator[Decision]:
 
 
 FAMILIES: list[Family] = [
+    autoencoder.plan,
     kan.plan,
     latte.plan,
     _plan_diffusers_latte,

@@ -1,0 +1,159 @@
+"""The step between two convolutions of an autoencoder or a UNet."""
+
+import math
+from typing import Any, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
+from colofast.ops.residual_add import check_activations
+
+if HAS_TRITON:
+    from colofast.kernels.group_norm_silu import group_norm_silu_bwd, group_norm_silu_fwd
+
+MAX_GROUP_WIDTH = 4096  # one program merges a group's channels
+MAX_CHANNELS = 65536  # offsets within a program's span of pixels are 32-bit
+
+
+def group_norm_silu_ref(
+    x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
+    groups: int, eps: float, silu: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """(y, total) for (N, S, C) activations.
+
+    Not `F.group_norm`: on a CPU its channels-last kernel takes the variance as E[x²] - E[x]², and on a GPU it has none.
+    """
+    total = None
+    if residual is not None:
+        x = total = x + residual if input_bias is None else (x + residual).add_(input_bias)
+        input_bias = None
+
+    def group_mean(per_channel: Tensor) -> Tensor:
+        grouped = per_channel.unflatten(2, (groups, -1))
+        return grouped.mean(3, keepdim=True).expand_as(grouped).flatten(2)
+
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    means = wide.mean(1, keepdim=True)
+    centred = wide - (group_mean(means) if input_bias is None else group_mean(means + input_bias) - input_bias)
+    rstd = torch.rsqrt(group_mean(centred.square().mean(1, keepdim=True)) + eps)
+    if torch.is_grad_enabled():
+        y = torch.addcmul(bias, centred, rstd * weight)
+    else:  # on a CPU, fresh memory costs more than the arithmetic
+        y = centred.mul_(rstd * weight).add_(bias)
+    return (F.silu(y, inplace=not y.requires_grad) if silu else y).to(x.dtype), total
+
+
+def _dense(x: Tensor | None) -> Any:
+    """A vector, or (N, S, C) with any stride between samples, as the kernels take them."""
+    if x is None or (x.ndim == 3 and x.stride()[1:] == (x.shape[2], 1)):
+        return x
+    return x.contiguous()
+
+
+@torch.library.custom_op("colofast::group_norm_silu", mutates_args=())
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
+    groups: int, eps: float, silu: bool,
+) -> list[Tensor]:  # fmt: skip
+    return group_norm_silu_fwd(
+        _dense(x), _dense(weight), _dense(bias), _dense(input_bias), _dense(residual), groups, eps, silu
+    )
+
+
+@_forward.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None, *_: Any) -> Any:
+    y, stats = x.new_empty(x.shape), x.new_empty((x.shape[0], 2, x.shape[2]), dtype=torch.float32)
+    return [y, stats] if residual is None else [y, stats, x.new_empty(x.shape)]
+
+
+@torch.library.custom_op("colofast::group_norm_silu_backward", mutates_args=())
+def _backward(
+    dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
+    groups: int, silu: bool, sum_dx: bool,
+) -> list[Tensor]:  # fmt: skip
+    return group_norm_silu_bwd(
+        _dense(dy), _dense(dtotal), _dense(x), stats.contiguous(), _dense(weight), _dense(bias), groups, silu, sum_dx
+    )
+
+
+@_backward.register_fake
+def _(
+    dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
+    groups: int, silu: bool, sum_dx: bool,
+) -> list[Tensor]:  # fmt: skip
+    dx, daffine = x.new_empty(x.shape), stats.new_empty(stats.shape[1:])
+    return [dx, daffine, stats.new_empty(x.shape[2])] if sum_dx else [dx, daffine]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, bias, input_bias, residual, ctx.groups, _, ctx.silu = inputs
+    ctx.sum_dx = input_bias is not None and input_bias.requires_grad
+    ctx.save_for_backward(x if residual is None else output[2], output[1], weight, bias)
+
+
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    x, stats, weight, bias = ctx.saved_tensors
+    dtotal = grads[2] if len(grads) > 2 else None
+    dx, daffine, *dx_sum = _backward(grads[0], dtotal, x, stats, weight, bias, ctx.groups, ctx.silu, ctx.sum_dx)
+    # Autograd casts the fp32 sums to their parameters' dtypes.
+    return dx, daffine[0], daffine[1], dx_sum[0] if dx_sum else None, None if dtotal is None else dx, None, None, None
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+@overload
+def group_norm_silu(
+    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = ..., *,
+    input_bias: Tensor | None = ..., residual: None = ..., silu: bool = ...,
+) -> Tensor: ...  # fmt: skip
+
+
+@overload
+def group_norm_silu(
+    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = ..., *,
+    input_bias: Tensor | None = ..., residual: Tensor, silu: bool = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+
+def group_norm_silu(
+    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5, *,
+    input_bias: Tensor | None = None, residual: Tensor | None = None, silu: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """`SiLU(GroupNorm(total))`, where `total = x + input_bias + residual`. With a residual, returns `(total, y)`.
+
+    `x` and `residual` are (N, C, ...), best channels-last; the rest are (C,), in any floating dtype. `input_bias` is
+    the bias of the convolution that made `x`, and costs no pass here. Results are channels-last, in the dtype of `x`.
+    """
+    check_activations(x, residual, weight=weight, bias=bias, input_bias=input_bias)
+    samples, channels, *spatial = x.shape
+    if not isinstance(num_groups, int) or num_groups < 1 or channels % num_groups:
+        raise ValueError(f"num_groups must be a whole divisor of the {channels} channels, and got {num_groups!r}")
+    if 0 in spatial:
+        raise ValueError(f"x must have at least one pixel to take statistics over, and got {tuple(x.shape)}")
+    if not eps >= 0:
+        raise ValueError(f"eps must be zero or more, and got {eps}")
+
+    obstacle = triton_obstacle(x)
+    if channels > MAX_CHANNELS or channels // num_groups > MAX_GROUP_WIDTH:
+        obstacle = (
+            f"it takes up to {MAX_CHANNELS} channels and {MAX_GROUP_WIDTH} in a group, "
+            f"not {channels} and {channels // num_groups}"
+        )
+    chosen = choose("group_norm_silu", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
+
+    def as_rows(images: Tensor) -> Tensor:
+        return images.movedim(1, -1).reshape(samples, math.prod(spatial), channels)
+
+    def as_images(rows: Tensor) -> Tensor:
+        return rows.contiguous().view(samples, *spatial, channels).movedim(-1, 1)
+
+    arguments = as_rows(x), weight, bias, input_bias, None if residual is None else as_rows(residual), num_groups
+    if chosen == "torch":
+        y, total = group_norm_silu_ref(*arguments, eps, silu)
+    else:
+        y, _, *totals = _forward(*arguments, eps, silu)
+        total = totals[0] if totals else None
+    return as_images(y) if total is None else (as_images(total), as_images(y))

@@ -1,0 +1,54 @@
+"""Exact rewrites of an autoencoder's layers. Convolutions take channels-last images and leave out the bias."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FLASH_HEAD_DIM = 256  # the widest head that SDPA's flash and cuDNN kernels take
+_QUERY_BLOCK = 8192  # keeps the scores about as large as the decoder's last activations, at any image size
+
+
+def upsample_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """Nearest 2x, then a padded 3x3 convolution, in 4/9 of the multiplications and without the enlarged input.
+
+    Each input pixel stands for a 2x2 square, so it reaches a 4x4 square of the output through the sum of four shifted
+    copies of the kernel. That is a stride-2 transposed convolution.
+    """
+    flipped = weight.transpose(0, 1).contiguous(memory_format=torch.channels_last).flip(2, 3)
+    spread = F.avg_pool2d(flipped, 2, stride=1, padding=1, divisor_override=1)  # (in, out, 4, 4)
+    return F.conv_transpose2d(x, spread, stride=2, padding=1)
+
+
+def narrow_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """A padded 3x3 convolution to a few channels, which would leave most of a convolution kernel's tile empty.
+
+    One matrix product reads each pixel once and gives its share of all nine neighbours; `fold` adds the shares up.
+    The result is contiguous.
+    """
+    taps = weight.flip(2, 3).permute(0, 2, 3, 1).flatten(0, 2)  # (out * 9, in)
+    shares = torch.bmm(taps.expand(len(x), -1, -1), x.flatten(2))  # (N, out * 9, H * W)
+    return F.fold(shares, x.shape[2:], kernel_size=3, padding=1)
+
+
+def add_pointwise_conv_(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Adds a 1x1 convolution of `x` to `total`, as the accumulator of its matrix product, which saves two passes."""
+    rows = total.permute(0, 2, 3, 1).flatten(0, 2)  # a view, unless `total` has another layout
+    rows.addmm_(x.permute(0, 2, 3, 1).flatten(0, 2).to(total.dtype), weight.flatten(1).t().to(total.dtype))
+    return rows.unflatten(0, (len(total), *total.shape[2:])).permute(0, 3, 1, 2)
+
+
+def wide_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attention over (N, heads, tokens, dim), for the autoencoder's single head of 512 channels.
+
+    At that width the scores are cheap to store beside the products that make and use them, so inference on a GPU
+    takes two cuBLAS calls where SDPA has only its slowest fused kernel. Scores stay fp32: they can overflow fp16.
+    """
+    half = q.dtype in (torch.float16, torch.bfloat16)
+    trains = q.requires_grad or k.requires_grad or v.requires_grad
+    if not (q.is_cuda and half and q.shape[-1] > _FLASH_HEAD_DIM) or trains:
+        return F.scaled_dot_product_attention(q, k, v)
+    keys, values, blocks = k.flatten(0, 1).mT, v.flatten(0, 1), []
+    for queries in (q * q.shape[-1] ** -0.5).flatten(0, 1).split(_QUERY_BLOCK, dim=1):
+        weights = torch.bmm(queries, keys, out_dtype=torch.float32).softmax(-1).to(v.dtype)
+        blocks.append(weights @ values)
+    return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])

@@ -1,0 +1,137 @@
+"""EndoGen's semantic-aware token masking: dropout that spares the segments whose tokens differ most."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.sat_mask import sat_apply, sat_scores
+
+RULES = ("paper", "released")
+MAX_SEGMENT = 256  # a segment stays in one program's registers
+
+
+def sat_rates_ref(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
+    clips, length, channels = x.shape
+    segments = length // segment
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if clips == 0 or segments == 0:
+        return x.new_zeros((clips, length, 1 if rule == "paper" else channels), dtype=wide)
+    tokens = x.detach()[:, : segments * segment].unflatten(1, (segments, segment)).to(wide)
+    # Measured from the first token, a constant channel scores exactly zero; a rounded mean would leave noise.
+    shifted = tokens - tokens[:, :, :1]
+    scores = shifted.sub_(shifted.mean(2, keepdim=True)).square_().sum(2)  # the variance's divisor would cancel
+    if rule == "paper":
+        scores = scores.sum(2, keepdim=True)
+    largest = scores.amax(1 if rule == "paper" else (0, 2), keepdim=True)
+    rates = torch.where((largest > 0) & (largest < math.inf), p_max * (1 - scores / largest), 0)
+    rates = rates.repeat_interleave(segment, dim=1)
+    return F.pad(rates, (0, 0, 0, length % segment)) if length % segment else rates
+
+
+def sat_mask_ref(x: Tensor, segment: int, p_max: float, rule: str, generator: torch.Generator | None) -> Tensor:
+    rates = sat_rates_ref(x, segment, p_max, rule)
+    shape = rates.shape if rule == "paper" else rates.shape[1:]
+    # In (0, 1], so that a rate of 0 never drops and a rate of 1 always does.
+    draws = 1 - torch.rand(shape, dtype=torch.float32, **_drawn_by(generator, x)).to(x.device)
+    return torch.where(draws > rates, x, 0)
+
+
+def _drawn_by(generator: torch.Generator | None, x: Tensor) -> dict[str, Any]:
+    """As in diffusers, a CPU generator may serve GPU tensors."""
+    return {"device": x.device} if generator is None else {"device": generator.device, "generator": generator}
+
+
+def _dense_tokens(x: Tensor) -> Tensor:
+    return x if x.stride(2) == 1 else x.contiguous()
+
+
+@torch.library.custom_op("colofast::sat_scores", mutates_args=())
+def _scores(x: Tensor, segment: int, released: bool) -> list[Tensor]:
+    return sat_scores(_dense_tokens(x), segment, released)
+
+
+@_scores.register_fake
+def _(x: Tensor, segment: int, released: bool) -> list[Tensor]:
+    summary = x.new_empty((x.shape[0], x.shape[1] // segment), dtype=torch.float32)
+    return [summary.new_empty((*summary.shape, x.shape[2])), summary] if released else [summary]
+
+
+@torch.library.custom_op("colofast::sat_apply", mutates_args=())
+def _apply(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
+    return sat_apply(x if seed is None else _dense_tokens(x), [s.contiguous() for s in scores], seed, segment, p_max)
+
+
+@_apply.register_fake
+def _(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
+    if seed is None:
+        return x.new_empty((*x.shape[:2], x.shape[2] if len(scores) == 2 else 1), dtype=torch.float32)
+    return x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, scores, seed, ctx.segment, ctx.p_max = inputs
+    ctx.save_for_backward(seed, *scores)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    seed, *scores = ctx.saved_tensors
+    return _apply(grad, scores, seed, ctx.segment, ctx.p_max), [None] * len(scores), None, None, None
+
+
+_apply.register_autograd(_gradients, setup_context=_save)
+
+
+def check_sat_settings(segment: int, p_max: float, rule: str) -> None:
+    if not isinstance(segment, int) or segment < 1:
+        raise ValueError(f"segment must be a whole number of tokens, 1 or more, and got {segment!r}")
+    if not 0 <= p_max <= 1:
+        raise ValueError(f"p_max must be a probability, from 0 to 1, and got {p_max!r}")
+    if rule not in RULES:
+        raise ValueError(f"rule must be 'paper' or 'released', and got {rule!r}")
+
+
+def _takes_triton(op: str, x: Tensor, segment: int, p_max: float, rule: str) -> bool:
+    """Checks the arguments, and chooses the back end."""
+    check_sat_settings(segment, p_max, rule)
+    if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
+        raise ValueError(f"x must be floating point and shaped (B, L, C), and got {x.dtype} {tuple(x.shape)}")
+    obstacle = triton_obstacle(x)
+    if segment > MAX_SEGMENT:
+        obstacle = f"it takes segments of up to {MAX_SEGMENT} tokens, not {segment}"
+    return choose(op, {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+
+
+def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper") -> Tensor:
+    """The probabilities with which `sat_mask` drops (B, L, C) embeddings: (B, L, 1), or (B, L, C) if "released".
+
+    Each is `p_max * (1 - score / largest)`. By the paper's rule a segment's score is its tokens' variance averaged
+    over channels, and the largest is its clip's. By the released rule each channel has its own score, and the largest
+    is its segment's, over the batch and channels. The rate is zero after the last whole segment, and where the largest
+    score is zero or not finite. Rates are fp32 (fp64 for fp64), and carry no gradient.
+    """
+    if not _takes_triton("sat_rates", x, segment, p_max, rule):
+        return sat_rates_ref(x, segment, p_max, rule)
+    return _apply(x.detach(), _scores(x.detach(), segment, rule == "released"), None, segment, p_max)
+
+
+def sat_mask(
+    x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper", generator: torch.Generator | None = None
+) -> Tensor:
+    """Zeroes (B, L, C) embeddings at the rates of `sat_rates`, without rescaling. `x` holds no class token.
+
+    The paper's rule draws once per (clip, token); the released one draws per (token, channel), shared by the batch.
+    """
+    fused = _takes_triton("sat_mask", x, segment, p_max, rule)
+    if generator is not None and generator.device.type not in ("cpu", x.device.type):
+        raise ValueError(f"generator must be on the CPU or on x's device, and got {generator.device} and {x.device}")
+    if not fused:
+        return sat_mask_ref(x, segment, p_max, rule, generator)
+    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
+    seed = torch.randint(2**62, (1,), **_drawn_by(generator, x)).to(x.device)
+    return _apply(x, _scores(x.detach(), segment, rule == "released"), seed, segment, p_max)

@@ -70,7 +70,8 @@ def model_and_inputs(setting: Setting, dtype: torch.dtype, device: torch.device)
         else:
             prompts = torch.randn(setting.batch, PROMPT_TOKENS, 4096, dtype=dtype)
             model, inputs = random_diffusers_latte(**sizes), [latents.transpose(1, 2).contiguous(), timesteps, prompts]
-    return model.to(device, dtype).train(setting.mode == "train"), inputs
+    nn.Module.to(model, device, dtype)  # diffusers' own `to` warns of modules to keep in fp32, and has none
+    return model.train(setting.mode == "train"), inputs
 
 
 def use_sdpa(model: nn.Module) -> None:

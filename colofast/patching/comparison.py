@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.utils._pytree import tree_map
 
 from colofast.patching.apply import swap_layers, unpatch
@@ -60,7 +61,9 @@ class Comparison:
                 rows.append((mode, *errors, *times, f"{row.plain_peak_mib:.1f}", f"{row.patched_peak_mib:.1f}"))
         table = [f"{mode:<8}" + "".join(f"{cell:>13}" for cell in cells) for mode, *cells in rows]
         skipped = [printable(f"Training was not compared: {self.train_skipped}")] if self.train_skipped else []
-        return "\n".join([str(self.report), f"Measured on {self.device}:", *table, *skipped])
+        return "\n".join(
+            [str(self.report), f"Measured on {self.device}; MiB is the peak held in tensors:", *table, *skipped]
+        )
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def compare(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Compari
 def _borrowed(model: nn.Module) -> Iterator[None]:
     """Gives `model` copies of its weights and buffers, then puts back those and every module's class and attributes.
 
-    A deep copy of the model would not do: hooks and wrappers that close over its layers would still reach the originals.
+    A deep copy of the model would not do: hooks and wrappers that close over its layers would reach the originals.
     """
     saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
     copies: dict[int, Any] = {}  # shared, so that tied weights stay tied
@@ -209,10 +212,16 @@ def _peak_bytes(call: Callable[[], object], devices: list[torch.device]) -> int:
         held = sum(map(torch.cuda.memory_allocated, devices))
         call()
         return sum(map(torch.cuda.max_memory_allocated, devices)) - held
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # torch keeps no peak for the CPU, so allocations are recorded. The newer profiler would log to the terminal.
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())  # memory only
+    torch.autograd._enable_profiler_legacy(config)
+    try:
         call()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events: list[Any] = [event for thread in threads for event in thread]
+    events.sort(key=lambda event: event.start_us())
+    return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
 
 
 def _measurement(plain: _Run, patched: _Run) -> Measurement:
@@ -222,7 +231,7 @@ def _measurement(plain: _Run, patched: _Run) -> Measurement:
 
 
 def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    """Over all the tensors together. A NaN or an infinity that both hold counts as agreement; one that differs shows."""
+    """Over all the tensors together. A NaN or an infinity counts as agreement only where both hold it."""
     difference = size = 0.0
     for ours, theirs in zip(actual, expected, strict=True):
         dtype = torch.promote_types(theirs.dtype, torch.float64)

@@ -1,6 +1,5 @@
-"""diffusers' `LatteTransformer3DModel`. This module imports diffusers, so it is loaded only once such a model is met."""
+"""diffusers' `LatteTransformer3DModel`. This imports diffusers, so it is loaded only once such a model is met."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from colofast import ops
 from colofast.nn.mlp import is_plain_linear
 from colofast.patching import video_blocks
 from colofast.patching.guards import is_plain
+from colofast.patching.recognise import other_arguments
 from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
 from colofast.patching.video_blocks import TakesFrames, ignores_layout, is_idle, takes_frames
 
@@ -211,10 +211,7 @@ def _foreign_forward(module: nn.Module, stock: type[nn.Module], mixin: type[Patc
     forward = original_class(module).forward
     if forward is not stock.forward or forward.__module__ != stock.__module__:
         return "its class has a forward that is not diffusers' own"
-    ours = [name for name in inspect.signature(mixin.forward).parameters if name != "frames"]
-    if list(inspect.signature(forward).parameters) != ours:
-        return "this release of diffusers gives it arguments that colofast does not know"
-    return None
+    return other_arguments(module, mixin)
 
 
 def _plan_layers(blocks: nn.Module) -> Iterator[Decision]:

@@ -16,7 +16,7 @@ from colofast import ops
 from colofast.nn.mlp import is_plain_linear
 from colofast.patching import video_blocks
 from colofast.patching.guards import is_observed
-from colofast.patching.recognise import Miniature, Stub, decide, has
+from colofast.patching.recognise import Miniature, Stub, argument_names, decide, has
 from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
 from colofast.patching.video_blocks import TakesFrames, ignores_layout, is_idle, takes_frames
 
@@ -173,16 +173,14 @@ def _plan_mlp(mlp: Any) -> Decision:
 def _plan_block(block: Any) -> Decision:
     if not video_blocks.is_bare_norm(block.norm1) or not video_blocks.is_bare_norm(block.norm2):
         return Leave(block, video_blocks.AFFINE_NORMS)
-    if _arguments(block) != ["x", "c"]:
-        return Leave(block, "its forward takes other arguments than (x, c)")
     return decide(block, FusedBlock, video_blocks.BLOCK_GAIN, _BLOCK, _small_block)
 
 
 def _plan_model(model: Any) -> Decision:
     if model.extras not in (1, 2):
         return Leave(model, "text-conditioned releases differ from one another, so the transposes stay")
-    if _arguments(model)[:2] != ["x", "t"] or not {"y", "use_fp16"} <= set(_arguments(model)):
-        return Leave(model, "its forward does not take x, t, y and use_fp16, so the transposes stay")
+    if not {"y", "use_fp16"} <= set(argument_names(original_class(model))):
+        return Leave(model, "its forward does not take y and use_fp16, so the transposes stay")
     temporal = list(model.blocks)[1::2]
     if len(model.blocks) % 2 or not all(has(block, *_BLOCK) and _is_swapped_whole(block) for block in temporal):
         return Leave(model, video_blocks.BLOCKS_LEFT)
@@ -192,10 +190,6 @@ def _plan_model(model: Any) -> Decision:
 
 def _is_swapped_whole(block: nn.Module) -> bool:
     return all(isinstance(decision, Swap) for decision in plan(block))
-
-
-def _arguments(module: nn.Module) -> list[str]:
-    return list(inspect.signature(original_class(module).forward).parameters)[1:]
 
 
 # Miniatures. Every axis has its own size, so that mixing two of them up shows.
@@ -245,11 +239,12 @@ def _small_model(model: Any) -> Miniature:
     x, t, y = torch.randn(batch, frames, 2, side, side), torch.tensor([1, 4]), torch.tensor([3, 0])
     times, labels = torch.randn(2, 5, width), torch.randn(2, 5, width)
     attributes = {
-        "x_embedder": Stub(lambda images: images.reshape(-1, side, width), patch_size=(2, 2)),
+        # Gradients are compared at the two tables, since the one that reaches x is rounded to fp16 on the way.
+        "x_embedder": Stub(lambda images: images.detach().reshape(-1, side, width), patch_size=(2, 2)),
         "t_embedder": Stub(lambda t, use_fp16=False: times[int(use_fp16), t]),
         "y_embedder": Stub(lambda y, train: labels[int(train), y]),
-        "pos_embed": torch.randn(1, side, width),
-        "temp_embed": torch.randn(1, frames, width),
+        "pos_embed": nn.Parameter(torch.randn(1, side, width)),
+        "temp_embed": nn.Parameter(torch.randn(1, frames, width)),
         "blocks": nn.ModuleList(_Mixer(depth) for depth in range(len(model.blocks))),
         "final_layer": _Mixer(-1),
         "out_channels": 2,

@@ -29,19 +29,41 @@ class Miniature:
 
 
 def has(module: object, *names: str) -> bool:
-    return all(hasattr(module, name) for name in names)
+    """Unlike `hasattr`, this is false for wrappers such as PEFT's, which pass look-ups on to the model inside."""
+    if not isinstance(module, nn.Module):
+        return False
+    stores = (vars(module), module._modules, module._parameters, module._buffers)
+    return all(hasattr(type(module), name) or any(name in store for store in stores) for name in names)
+
+
+def argument_names(cls: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(cls.forward).parameters)[1:]
+
+
+def other_arguments(module: nn.Module, mixin: type[Patched]) -> str | None:
+    """An objection if `mixin` could not stand in for every call that the module's own forward accepts."""
+    ours, theirs = argument_names(mixin), argument_names(original_class(module))
+    if ours[-2:] == ["args", "kwargs"]:  # it hands on what it does not know
+        ours = ours[:-2]
+        theirs = theirs[: len(ours)]
+    if "frames" in ours:  # passed only by colofast's own loops
+        ours.remove("frames")
+    return None if theirs == ours else f"its forward takes ({', '.join(theirs)}), not ({', '.join(ours)})"
 
 
 def decide(
     module: nn.Module, mixin: type[Patched], gain: str, reads: Collection[str], shrink: Callable[[Any], Miniature]
 ) -> Decision:
     """Swaps `module` if its own code reads no attribute but `reads`, and matches `mixin` in miniature."""
-    objection = _unfamiliar_code(module, reads) or _different_behaviour(module, mixin, shrink)
+    objection = _unfamiliar_code(module, reads) or other_arguments(module, mixin)
+    objection = objection or _different_behaviour(module, mixin, shrink)
     return Leave(module, objection) if objection else Swap(module, mixin, gain)
 
 
 class Stub(nn.Module):
     """A function that takes the place of a layer in a miniature."""
+
+    function: Callable[..., Tensor]
 
     def __init__(self, function: Callable[..., Tensor], **attributes: Any) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from types import MethodType
 from typing import Any, ClassVar, SupportsIndex
 
@@ -47,11 +46,17 @@ Family = Callable[[nn.Module], Iterable[Decision]]
 """Is shown every module of a model, changes nothing, and yields decisions on that module or those inside it."""
 
 
-@cache
+_classes: dict[tuple[type, type], type[Patched]] = {}
+
+
 def patched_class(mixin: type[Patched], original: type[nn.Module]) -> type[Patched]:
+    """The one class that has `mixin` in front of `original`."""
     # The name and module stay the original's: diffusers writes them into saved configs, and accelerate matches on them.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    return type(original.__name__, (mixin, original), {**names, "_swapped_from": (mixin, original)})
+    bases = (mixin, original)
+    if bases not in _classes:
+        _classes[bases] = type(original.__name__, bases, {**names, "_swapped_from": bases})
+    return _classes[bases]
 
 
 def _new_patched(mixin: type[Patched], original: type[nn.Module]) -> Patched:

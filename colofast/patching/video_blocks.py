@@ -15,7 +15,7 @@ from colofast.patching.swap import Patched
 MODEL_GAIN = "no temporal transposes, unless a hook, dropout or an unknown adapter would notice"
 BLOCK_GAIN = "gate, residual, LayerNorm and modulation in one kernel"
 MLP_GAIN = "GELU fused with its linears, while they have no adapter, hook or dropout"
-BLOCKS_LEFT = "part of a temporal block was left, so the transposes stay"
+BLOCKS_LEFT = "a temporal block is wrapped or was partly left, so the transposes stay"
 AFFINE_NORMS = "its norms are not LayerNorms without weights"
 
 _PER_TOKEN = (Patched, nn.Sequential, nn.ModuleList, nn.Identity, nn.Dropout, nn.LayerNorm, nn.GELU, nn.SiLU)

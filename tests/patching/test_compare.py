@@ -41,7 +41,7 @@ def test_a_wrong_kernel_shows_in_the_errors(monkeypatch):
     )
 
 
-def test_peak_memory_is_the_most_held_at_once(device):
+def test_peak_memory_is_the_most_held_at_once(device, capfd):
     class Temporaries(nn.Module):
         def forward(self, x):
             for _ in range(3):
@@ -52,6 +52,7 @@ def test_peak_memory_is_the_most_held_at_once(device):
     result = colofast.compare(Temporaries(), torch.ones(1, device=device))
     assert result.forward.plain_peak_mib == pytest.approx(2, abs=0.01)
     assert "Nothing was patched" in str(result)
+    assert capfd.readouterr() == ("", "")
 
 
 class Restless(nn.Module):

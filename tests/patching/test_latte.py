@@ -166,6 +166,25 @@ def test_other_attention_modes_are_left_and_the_rest_is_fused(mode):
     assert {layer.kind for layer in report.swapped} == {"Block", "Mlp"}
 
 
+def test_attention_that_takes_a_mask_is_left():
+    def forward(self, x, mask=None):
+        return released_latte.Attention.forward(self, x)
+
+    model = latte().model
+    model.blocks[0].attn.__class__ = type("Masked", (nn.Module,), {"forward": forward})
+    assert reasons(colofast.patch(model)) == {"blocks.0.attn": "its forward takes (x, mask), not (x)"}
+
+
+def test_a_model_inside_pefts_wrapper_is_patched_whole(transposes):
+    peft = pytest.importorskip("peft")
+    plain = latte(depth=28, width=8)
+    plain.model = peft.get_peft_model(plain.model, peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False))
+    twin = plain.copy()
+    assert not colofast.patch(twin.model).left
+    assert_same(twin, plain)
+    assert transposes(twin) == 0
+
+
 class Reordered(Parts):
     def forward(self, x, t, y=None, use_fp16=False):
         self.blocks = self.blocks[::-1]
@@ -202,7 +221,7 @@ class Unlabelled(Parts):
         (Flagged, "uses residual"),
         (Checkpointed, "uses checkpoint"),
         (Decorated, "decorated"),
-        (Unlabelled, "does not take x, t, y"),
+        (Unlabelled, "does not take y"),
     ],
 )
 def test_a_fork_keeps_its_own_loop_over_fused_blocks(cls, reason):

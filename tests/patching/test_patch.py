@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 
 import colofast
 from colofast.patching.swap import Patched
-from tests.patching.subjects import FAMILIES, ResearchKAN, assert_same, kan, latte, reasons
+from tests.patching.subjects import FAMILIES, ResearchKAN, assert_same, diffusers_latte, kan, latte, reasons
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -106,7 +106,7 @@ def test_casts_loads_and_silent_writes_take_effect(family):
     assert_same(twin.to("cpu", torch.float64), plain.to("cpu", torch.float64))
 
 
-@every_family
+@pytest.mark.parametrize("family", [kan, latte, diffusers_latte])
 def test_compiles_as_one_graph(family):
     plain = family()
     twin = plain.patched()

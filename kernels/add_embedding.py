@@ -17,7 +17,7 @@ FORWARD_ROWS, BACKWARD_ROWS, BLOCK_C = 16, 32, 128
 def _locate(
     length: tl.tensor, positions: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     # A program takes ROWS tokens and BLOCK_C of the heads × dim channels.
     chunks: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
     tile = tl.program_id(0) // chunks

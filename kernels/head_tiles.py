@@ -19,7 +19,7 @@ from colofast.kernels.launch import dot_precision
 
 STRIDE_UNIT = tl.constexpr(8)
 LOG2_E = tl.constexpr(math.log2(math.e))
-Tile = tuple[tl.tensor, ...]
+Tile = tl.tuple
 
 
 @triton.constexpr_function
@@ -43,7 +43,7 @@ def rows_of(view: tl.tuple, batch: tl.tensor, token: tl.tensor, position: tl.ten
 @triton.jit
 def _block(
     rows: tl.tensor, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tuple:
     cols = START + tl.arange(0, WIDTH)[None, :]
     mask = live[:, None]
     if START + WIDTH > DIM:

@@ -12,7 +12,7 @@ from colofast.kernels.launch import describe, launch, tuned
 
 
 @triton.jit
-def _normalise(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _normalise(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     # Centre before squaring, and keep padded lanes out of the variance.
     centred = tl.where(inside, x - tl.sum(x, 0) / WIDTH, 0.0)
     rstd = tl.rsqrt(tl.sum(centred * centred, 0) / WIDTH + eps)

@@ -33,7 +33,7 @@ from colofast.kernels.launch import launch, precision_key, tuned
 @triton.jit
 def _locate(
     frames: tl.tensor, positions: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, BLOCK_F: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     # Neighbouring programs take neighbouring heads, which are neighbours in memory.
     groups = tl.cdiv(heads, HEADS)
     sequence = tl.program_id(0) // groups
@@ -45,7 +45,7 @@ def _locate(
 @triton.jit
 def _softmax(
     q: Tile, k: Tile, frames: tl.tensor, BLOCK_F: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Weights whose largest in each row is 1, and the factor that normalises each row."""
     row = tl.arange(0, q[0].shape[0])
     visible = (row[:, None] // BLOCK_F == row[None, :] // BLOCK_F) & (row[None, :] % BLOCK_F < frames)

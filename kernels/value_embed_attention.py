@@ -30,7 +30,7 @@ from colofast.kernels.launch import Config, launch, precision_key, tuned
 
 
 @triton.jit
-def _locate(length: tl.tensor, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _locate(length: tl.tensor, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     # The tiles of one head run together, so that what they all read stays in L2.
     tiles = tl.cdiv(length, BLOCK)
     flat_head = tl.program_id(0) // tiles
@@ -45,7 +45,7 @@ def _inside(token: tl.tensor, length: tl.tensor, EVEN: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _load_lam(lam_ptr: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _load_lam(lam_ptr: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     return load_tile(lam_ptr + head * DIM + tl.zeros([1], tl.int32), tl.full([1], True, tl.int1), DIM)
 
 

@@ -1,0 +1,84 @@
+"""Frames to latents and back, through diffusers' autoencoder made fast by `patch`."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from colofast import ops
+from colofast.models.checkpoints import first_line
+from colofast.patching import patch
+
+DEFAULT_VAE = "stabilityai/sd-vae-ft-mse"
+MAX_SIDE = 4096
+# Pixels that pass through the autoencoder at once. Its largest activation has 256 values for each.
+CHUNK_PIXELS_GPU, CHUNK_PIXELS_CPU = 8 * 640 * 512, 4 * 128 * 128
+
+
+def latent_size(height: int, width: int, downscale: int, patch_size: int) -> tuple[int, int]:
+    """The latents' (height, width) for frames of this size, which the VAE and the patches must divide."""
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        raise ValueError(f"width and height must be from 1 to {MAX_SIDE}, not {width}x{height}")
+    step = downscale * patch_size
+    if height % step or width % step:
+        below = f"{max(width // step, 1) * step}x{max(height // step, 1) * step}"
+        above = f"{-(-width // step) * step}x{-(-height // step) * step}"
+        nearest = " or ".join(dict.fromkeys([below, above]))
+        raise ValueError(f"width and height must be multiples of {step}, not {width}x{height}; try {nearest}")
+    return height // downscale, width // downscale
+
+
+class FrameCodec(nn.Module):
+    """A frozen `AutoencoderKL`, applied to each frame. `name` is the folder or Hub id that checkpoints record."""
+
+    def __init__(self, vae: Any, name: str) -> None:
+        super().__init__()
+        patch(vae)
+        self.vae = vae.eval().requires_grad_(False)
+        self.name = name
+        self.channels: int = vae.config.latent_channels
+        self.downscale: int = 2 ** (len(vae.config.block_out_channels) - 1)
+        self._scale: float = vae.config.scaling_factor
+        self._shift: float = vae.config.shift_factor or 0.0
+
+    @classmethod
+    def load(cls, name: str | Path = DEFAULT_VAE) -> Self:
+        from diffusers import AutoencoderKL
+
+        name = str(Path(name).resolve() if Path(name).is_dir() else name)
+        try:
+            vae, found = AutoencoderKL.from_pretrained(name, use_safetensors=True, output_loading_info=True)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ValueError(f"cannot load the VAE {name}: {first_line(error)}") from error
+        if found["missing_keys"]:
+            raise ValueError(f"cannot load the VAE {name}: it lacks {sorted(found['missing_keys'])[0]}")
+        return cls(vae, name)
+
+    def chunk_frames(self, height: int, width: int) -> int:
+        """How many frames of this size to take at once, so that memory does not grow with their number."""
+        return max((CHUNK_PIXELS_CPU if self.vae.device.type == "cpu" else CHUNK_PIXELS_GPU) // (height * width), 1)
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """uint8 (N, H, W, 3) -> the scaled posterior's mean and standard deviation, (N, channels, h, w) in fp32."""
+        means, deviations = [], []
+        for chunk in torch.as_tensor(frames).split(self.chunk_frames(*frames.shape[1:3])):
+            images = chunk.to(self.vae.device).permute(0, 3, 1, 2).float() / 127.5 - 1
+            posterior = self.vae.encode(images.to(self.vae.dtype)).latent_dist
+            means.append((posterior.mean.float() - self._shift) * self._scale)
+            deviations.append((posterior.logvar.float() / 2).exp() * self._scale)
+        return torch.cat(means).contiguous(), torch.cat(deviations).contiguous()
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """One chunk of `decode`, with no host round trip, so that a CUDA graph can hold it."""
+        unscaled = latents.to(self.vae.device, torch.float32) / self._scale + self._shift
+        return ops.to_uint8_frames(self.vae.decode(unscaled.to(self.vae.dtype)).sample)
+
+    def split(self, latents: Tensor) -> tuple[Tensor, ...]:
+        return latents.split(self.chunk_frames(*(side * self.downscale for side in latents.shape[-2:])))
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        """Scaled latents (N, channels, h, w) -> uint8 (N, H, W, 3)."""
+        return torch.cat([self(chunk) for chunk in self.split(latents)])

@@ -1,0 +1,195 @@
+"""ColoDiff: a latent video transformer whose blocks attend within frames and across them in turn.
+
+Tokens stay (batch, frames, patches, width) throughout. With no content embedding this is Latte and Endora.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from colofast import ops
+from colofast.models.checkpoints import load_weights, read_weights
+from colofast.models.colodiff_config import ColoDiffConfig
+from colofast.models.embeddings import TIME_FEATURES, frame_table, position_table, timestep_features
+from colofast.models.latte_import import convert_latte
+from colofast.nn import GeluMLP, TimeStreamAttention, ValueEmbedAttention
+
+# A branch's output and its gate, not yet added to the tokens: the next norm does that in the same pass.
+Pending = tuple[Tensor, Tensor] | tuple[None, None]
+
+
+class Block(nn.Module):
+    def __init__(self, config: ColoDiffConfig, across_frames: bool) -> None:
+        super().__init__()
+        attention = TimeStreamAttention if across_frames else ValueEmbedAttention
+        self.attn = attention(config.width, config.heads, content_embed=config.content_embed)
+        self.mlp = GeluMLP(config.width, 4 * config.width)
+
+    def forward(
+        self, x: Tensor, pending: Pending, modulation: Sequence[Tensor], embed: Tensor | None
+    ) -> tuple[Tensor, Pending]:
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation
+        x, normed = ops.modulated_norm(x, shift1, scale1, *pending)
+        x, normed = ops.modulated_norm(x, shift2, scale2, self.attn(normed, embed), gate1)
+        return x, (self.mlp(normed), gate2)
+
+
+class ColoDiff(nn.Module):
+    pos_embed: Tensor
+    frame_embed: Tensor
+
+    def __init__(self, config: ColoDiffConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        width, patch = config.width, config.patch_size
+
+        self.patch_embed = nn.Linear(config.channels * patch**2, width)
+        self.content_encoder = nn.Linear(config.channels * patch**2, width) if config.content_embed else None
+        self.register_buffer("pos_embed", position_table(*(side // patch for side in config.latent_size), width))
+        self.register_buffer("frame_embed", frame_table(config.frames, width))
+        self.time_mlp = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+        self.prototypes = nn.ModuleList(nn.Embedding(null + 1, width) for null in config.null_labels)
+        self.prototypes.requires_grad_(config.learn_prototypes)
+        # Six vectors for each block and two for the last norm, from one matrix product.
+        self.modulation = nn.Linear(width, (6 * config.depth + 2) * width)
+        self.blocks = nn.ModuleList(Block(config, config.timestream and i % 2 == 1) for i in range(config.depth))
+        self.head = nn.Linear(width, patch**2 * config.out_channels)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for layer in self.modules():
+            if layer in (self.modulation, self.head):
+                nn.init.zeros_(layer.weight)
+            elif layer in (self.time_mlp[0], self.time_mlp[2]) or isinstance(layer, nn.Embedding):
+                nn.init.normal_(layer.weight, std=0.02)
+            elif isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+            if isinstance(layer, nn.Linear):
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, latents: Tensor, timesteps: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The predicted noise (or v), shaped like `latents`; a learned variance doubles the channels.
+
+        `latents` is (batch, frames, channels, height, width). `timesteps` is (batch,) or (batch, frames). `labels` is
+        (batch,) or (batch, attributes), where the index after an attribute's last value is its null; None is all null.
+        """
+        self._check(latents, timesteps)
+        config, patch = self.config, self.config.patch_size
+        frames, rows, cols = latents.shape[1], latents.shape[3] // patch, latents.shape[4] // patch
+
+        patches = latents.unflatten(4, (cols, patch)).unflatten(3, (rows, patch)).permute(0, 1, 3, 5, 2, 4, 6)
+        patches = patches.flatten(4).flatten(2, 3).to(self.pos_embed.dtype)  # (B, F, P, channels × patch²)
+        x = self.patch_embed(patches) + self._positions(rows, cols)
+        embed = None if self.content_encoder is None else self.content_encoder(patches)
+        condition = self._condition(timesteps, labels)  # (B, 1 or F, 1, width)
+        modulation = self.modulation(F.silu(condition)).unflatten(-1, (-1, config.width)).unbind(-2)
+
+        pending: Any = (None, None)
+        for index, block in enumerate(self.blocks):
+            if index == 1:
+                x = x + self._frame_codes(frames)
+            arguments = x, pending, modulation[6 * index : 6 * index + 6], embed
+            recompute = self.gradient_checkpointing and torch.is_grad_enabled()
+            x, pending = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
+        out = self.head(ops.modulated_norm(x, modulation[-2], modulation[-1], *pending)[1])
+
+        out = out.unflatten(3, (patch, patch, config.out_channels)).unflatten(2, (rows, cols))
+        return out.permute(0, 1, 6, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
+
+    def _positions(self, rows: int, cols: int) -> Tensor:
+        if (rows * self.config.patch_size, cols * self.config.patch_size) == self.config.latent_size:
+            return self.pos_embed
+        return position_table(rows, cols, self.config.width, self.pos_embed.device).to(self.pos_embed.dtype)
+
+    def _frame_codes(self, frames: int) -> Tensor:
+        if frames == self.config.frames:
+            return self.frame_embed[:, None]
+        return frame_table(frames, self.config.width, self.frame_embed.device).to(self.frame_embed.dtype)[:, None]
+
+    def _condition(self, timesteps: Tensor, labels: Tensor | None) -> Tensor:
+        device = self.pos_embed.device
+        per_frame = timesteps if timesteps.ndim == 2 else timesteps[:, None]
+        condition = self.time_mlp(timestep_features(per_frame.to(device)).to(self.pos_embed.dtype))
+        if labels is not None:
+            labels = self._checked_labels(labels, len(timesteps)).to(device)
+        for attribute, table in enumerate(self.prototypes):
+            condition = condition + (table.weight[-1] if labels is None else table(labels[:, attribute, None]))
+        return condition[:, :, None]
+
+    def _check(self, latents: Tensor, timesteps: Tensor) -> None:
+        channels, patch, shape = self.config.channels, self.config.patch_size, latents.shape
+        if latents.ndim != 5 or shape[2] != channels or shape[3] % patch or shape[4] % patch:
+            raise ValueError(
+                f"latents must be (batch, frames, {channels}, height, width) with sides that are multiples of {patch}, "
+                f"and got {tuple(shape)}"
+            )
+        if timesteps.shape != shape[:1] and timesteps.shape != shape[:2]:
+            raise ValueError(f"timesteps must be {tuple(shape[:1])} or {tuple(shape[:2])}, not {tuple(timesteps.shape)}")
+
+    def _checked_labels(self, labels: Tensor, batch: int) -> Tensor:
+        nulls = self.config.null_labels
+        table = labels[:, None] if labels.ndim == 1 else labels
+        if table.shape != (batch, len(nulls)) or labels.is_floating_point():
+            raise ValueError(
+                f"labels must be integers shaped {(batch, len(nulls))}, one column for each of the model's attributes, "
+                f"and got {labels.dtype} {tuple(labels.shape)}"
+            )
+        # Reading values back from a GPU would stall it, and its embedding kernel checks them anyway.
+        if table.is_cpu and not torch.compiler.is_compiling() and ((table < 0) | (table > torch.tensor(nulls))).any():
+            raise ValueError(f"labels must be from 0 up to the null index of each attribute, {nulls}, not {labels.tolist()}")
+        return table
+
+    @classmethod
+    def from_weights(cls, config: ColoDiffConfig, weights: Mapping[str, Tensor]) -> Self:
+        """An fp32 model that takes over `weights`, without spending time on initial values."""
+        with torch.device("meta"):
+            model = cls(config)
+        load_weights(model, weights)
+        return model.eval()
+
+    @classmethod
+    def from_checkpoint(cls, path: str | Path, num_heads: int | None = None) -> Self:
+        """Import a Latte or Endora file in fp32. These do not store `num_heads`, so unusual widths need it."""
+        weights = read_weights(path, preferred=("ema", "model"))
+        try:
+            return cls.from_weights(*convert_latte(weights, num_heads))
+        except ValueError as error:
+            raise ValueError(f"cannot import {path}: {error}") from error
+
+    def adapted(self, **changes: Any) -> Self:
+        """A new fp32 model on the CPU with these weights and a changed configuration, to fine-tune.
+
+        Size, frames, attributes, the ablations and the training fields may change. Prototypes follow their names, and a
+        new value starts from its attribute's null. What has no counterpart here keeps its initial value.
+        """
+        old, config = self.config, replace(self.config, **changes)
+        for name in "depth", "width", "heads", "patch_size", "channels":
+            if getattr(config, name) != getattr(old, name):
+                raise ValueError(f"{name} is fixed by the weights at {getattr(old, name)}, not {getattr(config, name)}")
+        model = type(self)(config)
+        source, target = self.state_dict(), model.state_dict()  # target shares the new model's storage
+        resized = {"pos_embed": config.latent_size != old.latent_size, "frame_embed": config.frames != old.frames}
+        for name in source.keys() & target.keys():
+            if name.startswith("head."):  # rows are (patch row, patch column, channel), the prediction first
+                new, kept = (x[name].unflatten(0, (old.patch_size**2, -1)) for x in (target, source))
+                shared = min(old.out_channels, config.out_channels)
+                new[:, :shared] = kept[:, :shared]
+            elif not name.startswith("prototypes.") and not resized.get(name):
+                target[name].copy_(source[name])
+
+        tables = {name: source[f"prototypes.{index}.weight"] for index, name in enumerate(old.attributes)}
+        for index, (name, values) in enumerate(config.attributes.items()):
+            if name in tables:
+                known = {value: row for row, value in enumerate(old.attributes[name])}
+                rows = [known.get(value, -1) for value in values]
+                target[f"prototypes.{index}.weight"].copy_(tables.pop(name)[[*rows, -1]])
+        for dropped in tables.values():  # the model still needs the null that it was trained with
+            target["time_mlp.2.bias"] += dropped[-1].cpu()
+        return model

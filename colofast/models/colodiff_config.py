@@ -1,0 +1,73 @@
+"""What a ColoDiff is made of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # Small models stay near noise for long when they predict it, so these two predict v.
+    "tiny": {"depth": 4, "width": 128, "heads": 4, "prediction": "v"},
+    "small": {"depth": 12, "width": 384, "heads": 6, "prediction": "v"},
+    "base": {"depth": 12, "width": 768, "heads": 12},
+    "paper": {"depth": 28, "width": 1024, "heads": 16},
+    "paper-deep": {"depth": 56, "width": 1024, "heads": 16},
+    "endora-xl": {"depth": 28, "width": 1152, "heads": 16},
+}
+
+
+@dataclass(frozen=True)
+class ColoDiffConfig:
+    depth: int = 28  # blocks; every second one attends across frames
+    width: int = 1024
+    heads: int = 16
+    patch_size: int = 2
+    channels: int = 4
+    frames: int = 16  # this and latent_size are the size it is trained at; any other runs too
+    latent_size: tuple[int, int] = (16, 16)  # height, width
+    attributes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # {"finding": ("normal", "polyp")}
+    learn_variance: bool = False
+    prediction: Literal["noise", "v"] = "noise"
+    label_dropout: float = 0.1
+    context_share: float = 0.25  # of training clips, whose first frames are given clean
+    max_context_frames: int = 4
+    # The paper's ablations.
+    timestream: bool = True  # False: every block attends within a frame
+    content_embed: bool = True  # False: no Embed in the values
+    learn_prototypes: bool = True  # False: the class codes keep their initial values
+
+    def __post_init__(self) -> None:
+        # JSON gives lists; a configuration should equal itself after saving.
+        object.__setattr__(self, "latent_size", tuple(self.latent_size))
+        object.__setattr__(self, "attributes", {name: tuple(values) for name, values in self.attributes.items()})
+        for name in "depth", "width", "heads", "patch_size", "channels", "frames":
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if self.width % self.heads or self.width % 4:
+            raise ValueError(f"width {self.width} must be a multiple of 4 and of the {self.heads} heads")
+        if len(self.latent_size) != 2 or any(side < 1 or side % self.patch_size for side in self.latent_size):
+            raise ValueError(f"latent_size must be two multiples of the patch size {self.patch_size}, not {self.latent_size}")
+        if self.prediction not in ("noise", "v"):
+            raise ValueError(f"prediction must be 'noise' or 'v', not {self.prediction!r}")
+        for name in "label_dropout", "context_share":
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
+        if self.max_context_frames < 0:
+            raise ValueError(f"max_context_frames must be 0 or more, not {self.max_context_frames}")
+        for name, values in self.attributes.items():
+            if not values or len(set(values)) != len(values) or not all(isinstance(value, str) for value in values):
+                raise ValueError(f"attribute {name!r} needs one or more distinct strings, not {values}")
+
+    @classmethod
+    def preset(cls, name: str, **overrides: Any) -> Self:
+        if name not in PRESETS:
+            raise ValueError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+        return cls(**PRESETS[name] | overrides)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels * (2 if self.learn_variance else 1)
+
+    @property
+    def null_labels(self) -> list[int]:
+        """Each attribute's "not given" index, which follows its values."""
+        return [len(values) for values in self.attributes.values()]

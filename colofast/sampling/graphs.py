@@ -1,0 +1,100 @@
+"""Replaying a module's forward pass from CUDA graphs, without ever replaying a stale one."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colofast.ops.backend import current_backend
+
+# Their layers keep everything that can change in tensors. An adapter such as LoRA keeps switches in Python.
+TRACEABLE_PACKAGES = ("torch.", "colofast.", "diffusers.")
+
+
+@dataclass
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+def _fingerprint(module: nn.Module) -> list[Hashable] | None:
+    """What a graph freezes of `module`: its layers, and where their tensors are. None if it must not be captured."""
+    found: list[Hashable] = []
+    layers = [module]
+    for layer in layers:  # grows as it goes; several times faster than Module.modules(), and this runs on each call
+        hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+        if hooked or not type(layer).__module__.startswith(TRACEABLE_PACKAGES):
+            return None
+        found.append(type(layer))
+        found += [x.data_ptr() for x in (*layer._parameters.values(), *layer._buffers.values()) if x is not None]
+        layers += [child for child in layer._modules.values() if child is not None]
+    return found
+
+
+class GraphCache:
+    """Graphs of one module, one for each set of input shapes; the least recently used goes when it is full.
+
+    Inputs are copied in and weights are read where they lie, so new values of either need no new capture.
+    """
+
+    def __init__(self, capacity: int = 4) -> None:
+        self.capacity = capacity
+        self.captures = 0  # made so far
+        self._graphs: OrderedDict[Hashable, _Capture] = OrderedDict()
+        self._state: list[Hashable] | None = None
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.capacity,)  # a copy starts empty
+
+    def clear(self) -> None:
+        self._graphs.clear()
+
+    def bind(self, module: nn.Module) -> Callable[..., Tensor]:
+        """A stand-in for `module` on tensor arguments, good until the module's layers or tensors are next replaced.
+
+        Off a GPU, or where a layer has hooks or is not ours to reason about, that is the module itself.
+        """
+        weight = next(module.parameters())
+        state = _fingerprint(module) if weight.is_cuda else None
+        if state is None or state + [weight.dtype] != self._state:  # noqa: RUF005
+            self.clear()
+        if state is None:
+            return module
+        self._state = [*state, weight.dtype]
+        return lambda *inputs: self._replay(module, inputs)
+
+    def _replay(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        settings = current_backend(), torch.backends.cuda.matmul.fp32_precision
+        key = (*settings, *((x.shape, x.dtype) for x in inputs))
+        with torch.cuda.device(inputs[0].device):
+            if key not in self._graphs:
+                self._graphs[key] = self._capture(module, inputs)
+                if len(self._graphs) > self.capacity:
+                    self._graphs.popitem(last=False)
+            self._graphs.move_to_end(key)
+            capture = self._graphs[key]
+            for static, given in zip(capture.inputs, inputs, strict=True):
+                static.copy_(given)
+            capture.graph.replay()
+            return capture.output.clone()  # the next replay overwrites it
+
+    def _capture(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> _Capture:
+        # Inference tensors could not be written to outside inference mode, so the static ones are ordinary.
+        with torch.inference_mode(False), torch.no_grad():
+            static = [x.clone() for x in inputs]
+            module(*static)  # compiles kernels and lets libraries allocate, neither of which can be captured
+            # Graphs run one at a time and their outputs are copied at once, so they can share their memory.
+            pool = next((capture.graph.pool() for capture in self._graphs.values()), None)
+            graph = torch.cuda.CUDAGraph()
+            # torch's default capture stream belongs to whichever GPU captured first.
+            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+                output = module(*static)
+        self.captures += 1
+        return _Capture(graph, static, output)

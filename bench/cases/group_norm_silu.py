@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from colofast import ops
 
 Shape = tuple[int, int, int, int]  # N, C, H, W
 GROUPS = 32
-SETTINGS: dict[Scale, list[tuple[Shape, bool, str]]] = {  # shape, with a residual, mode
+SETTINGS: dict[Scale, list[tuple[Shape, bool, Literal["forward", "train"]]]] = {  # shape, with a residual, mode
     "gpu": [
         ((4, 128, 512, 640), False, "forward"),
         ((4, 128, 512, 640), True, "forward"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from colofast import ops
 Shape = tuple[int, int, int]  # B, L, C
 SEGMENT = 8
 P_MAX = 1.0  # see make_input
-SETTINGS: dict[Scale, list[tuple[Shape, str, str]]] = {  # shape, rule, mode
+SETTINGS: dict[Scale, list[tuple[Shape, str, Literal["forward", "train"]]]] = {  # shape, rule, mode
     "gpu": [
         ((4, 1024, 768), "paper", "forward"),
         ((64, 1024, 768), "paper", "forward"),

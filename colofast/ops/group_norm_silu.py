@@ -34,14 +34,14 @@ def group_norm_silu_ref(
         grouped = per_channel.unflatten(2, (groups, -1))
         return grouped.mean(3, keepdim=True).expand_as(grouped).flatten(2)
 
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     means = wide.mean(1, keepdim=True)
-    centred = wide - (group_mean(means) if input_bias is None else group_mean(means + input_bias) - input_bias)
-    rstd = torch.rsqrt(group_mean(centred.square().mean(1, keepdim=True)) + eps)
-    if torch.is_grad_enabled():
-        y = torch.addcmul(bias, centred, rstd * weight)
-    else:  # on a CPU, fresh memory costs more than the arithmetic
-        y = centred.mul_(rstd * weight).add_(bias)
+    centre = group_mean(means) if input_bias is None else group_mean(means + input_bias) - input_bias
+    # On a CPU fresh memory costs more than the arithmetic, so without gradients one buffer serves every step.
+    scratch = None if torch.is_grad_enabled() else torch.empty_like(wide)
+    squares = torch.pow(torch.sub(wide, centre, out=scratch), 2, out=scratch)
+    scale = weight * torch.rsqrt(group_mean(squares.mean(1, keepdim=True)) + eps)
+    y = torch.addcmul(bias - centre * scale, wide, scale, out=scratch)
     return (F.silu(y, inplace=not y.requires_grad) if silu else y).to(x.dtype), total
 
 

@@ -37,21 +37,22 @@ def _add_product(acc: tl.tensor, features: tl.tensor, w: tl.tensor, PRECISION: t
 
 
 @triton.jit
-def _sum_over_inputs(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, knots_ptr: tl.tensor, spacing: tl.tuple, m: tl.tensor, o: tl.tensor,
-    rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, bases: tl.tensor, width: tl.tensor, stride_xm: tl.tensor,
+def _store_y(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, knots_ptr: tl.tensor, spacing: tl.tuple, y_ptr: tl.tensor, m: tl.tensor,
+    o: tl.tensor, rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, bases: tl.tensor, width: tl.tensor,
+    stride_xm: tl.tensor,
     ORDER: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr, BLOCK_I: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    acc = tl.zeros((m.shape[0], o.shape[1]), tl.float32)
+) -> None:  # fmt: skip
+    y = tl.zeros((m.shape[0], o.shape[1]), tl.float32)
     for start in range(0, width, BLOCK_I):
         i = start + tl.arange(0, BLOCK_I)
         x = load_x(x_ptr, stride_xm, m, i[None, :], rows, inputs)
-        acc = _add_product(acc, silu(x), _load_weights(w_ptr, o, bases, i[:, None], outputs, bases, width), PRECISION)
+        y = _add_product(y, silu(x), _load_weights(w_ptr, o, bases, i[:, None], outputs, bases, width), PRECISION)
         located = locate(x, i[None, :], knots_ptr, inputs, bases, ORDER, EVEN, False)
         for k in range(bases):
             w = _load_weights(w_ptr, o, k, i[:, None], outputs, bases, width)
-            acc = _add_product(acc, basis(located, k, spacing, ORDER, EVEN, False), w, PRECISION)
-    return acc
+            y = _add_product(y, basis(located, k, spacing, ORDER, EVEN, False), w, PRECISION)
+    tl.store(y_ptr + m.to(tl.int64) * outputs + o, y, mask=(m < rows) & (o < outputs))
 
 
 @triton.jit(do_not_specialize=["rows", "bases"])
@@ -61,20 +62,20 @@ def _kan_fused_fwd_kernel(
     ORDER: tl.constexpr, PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_O: tl.constexpr,
 ) -> None:  # fmt: skip
     output_blocks = tl.cdiv(outputs, BLOCK_O)
-    m = (tl.program_id(0) // output_blocks * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    first_m = tl.program_id(0) // output_blocks * BLOCK_M
     o = (tl.program_id(0) % output_blocks * BLOCK_O + tl.arange(0, BLOCK_O))[None, :]
     even, spacing = load_spacing(spacing_ptr)
     if even:
-        y = _sum_over_inputs(
-            x_ptr, w_ptr, knots_ptr, spacing, m, o, rows, inputs, outputs, bases, width, stride_xm,
-            ORDER, True, PRECISION, BLOCK_I,
+        _store_y(
+            x_ptr, w_ptr, knots_ptr, spacing, y_ptr, first_m + tl.arange(0, BLOCK_M)[:, None], o,
+            rows, inputs, outputs, bases, width, stride_xm, ORDER, True, PRECISION, BLOCK_I,
         )  # fmt: skip
     else:
-        y = _sum_over_inputs(
-            x_ptr, w_ptr, knots_ptr, spacing, m, o, rows, inputs, outputs, bases, width, stride_xm,
-            ORDER, False, PRECISION, UNEVEN_BLOCK,
-        )  # fmt: skip
-    tl.store(y_ptr + m.to(tl.int64) * outputs + o, y, mask=(m < rows) & (o < outputs))
+        for start_m in range(first_m, tl.minimum(first_m + BLOCK_M, rows), BLOCK_M // 2):
+            _store_y(
+                x_ptr, w_ptr, knots_ptr, spacing, y_ptr, start_m + tl.arange(0, BLOCK_M // 2)[:, None], o,
+                rows, inputs, outputs, bases, width, stride_xm, ORDER, False, PRECISION, UNEVEN_BLOCK,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -118,20 +119,22 @@ def _kan_fused_dx_kernel(
     ORDER: tl.constexpr, PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_O: tl.constexpr,
 ) -> None:  # fmt: skip
     input_blocks = tl.cdiv(width, BLOCK_I)
-    m = (tl.program_id(0) // input_blocks * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    first = tl.program_id(0) % input_blocks * BLOCK_I
+    first_m, first_i = tl.program_id(0) // input_blocks * BLOCK_M, tl.program_id(0) % input_blocks * BLOCK_I
     even, spacing = load_spacing(spacing_ptr)
     if even:
         _store_dx(
-            x_ptr, dy_ptr, w_ptr, knots_ptr, spacing, dx_ptr, m, first + tl.arange(0, BLOCK_I)[None, :],
+            x_ptr, dy_ptr, w_ptr, knots_ptr, spacing, dx_ptr,
+            first_m + tl.arange(0, BLOCK_M)[:, None], first_i + tl.arange(0, BLOCK_I)[None, :],
             rows, inputs, outputs, bases, width, stride_xm, stride_dym, ORDER, True, PRECISION, BLOCK_O,
         )  # fmt: skip
     else:
-        for start in range(first, tl.minimum(first + BLOCK_I, width), UNEVEN_BLOCK):
-            _store_dx(
-                x_ptr, dy_ptr, w_ptr, knots_ptr, spacing, dx_ptr, m, start + tl.arange(0, UNEVEN_BLOCK)[None, :],
-                rows, inputs, outputs, bases, width, stride_xm, stride_dym, ORDER, False, PRECISION, BLOCK_O,
-            )  # fmt: skip
+        for start_m in range(first_m, tl.minimum(first_m + BLOCK_M, rows), BLOCK_M // 2):
+            for start_i in range(first_i, tl.minimum(first_i + BLOCK_I, width), UNEVEN_BLOCK):
+                _store_dx(
+                    x_ptr, dy_ptr, w_ptr, knots_ptr, spacing, dx_ptr,
+                    start_m + tl.arange(0, BLOCK_M // 2)[:, None], start_i + tl.arange(0, UNEVEN_BLOCK)[None, :],
+                    rows, inputs, outputs, bases, width, stride_xm, stride_dym, ORDER, False, PRECISION, BLOCK_O,
+                )  # fmt: skip
 
 
 @triton.jit

@@ -129,7 +129,7 @@ class KANLinear(KANForward):
 
     @torch.no_grad()
     def update_grid(self, x: Tensor, margin: float = 0.01) -> None:
-        """Moves each input's knots to the quantiles of `x` (..., in) and refits the splines to their old values there."""
+        """Moves each input's knots to the quantiles of `x` (..., in) and refits the splines to their values there."""
         self._check_width(x)
         x = x.reshape(-1, self.in_features).to(self.grid.dtype)
         if len(x) == 0 or not x.isfinite().all():
@@ -144,7 +144,7 @@ class KANLinear(KANForward):
         self.spline_weight.copy_(coefficients)
 
     def regularization_loss(self, regularize_activation: float = 1.0, regularize_entropy: float = 1.0) -> Tensor:
-        """efficient-kan's penalty: the sum over edges of the mean |coefficient|, and the entropy of the edges' shares."""
+        """efficient-kan's penalty: the sum of each edge's mean |coefficient|, and the entropy of their shares."""
         dtype = torch.promote_types(self.spline_weight.dtype, torch.float32)  # a wide layer's shares underflow fp16
         tiny = torch.finfo(dtype).tiny  # keeps a pruned edge, whose share is zero, from making NaN
         magnitudes = self.spline_weight.abs().mean(-1, dtype=dtype)

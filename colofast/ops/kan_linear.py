@@ -115,7 +115,8 @@ def _check(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid:
     for name, tensor, shape in shapes:
         if tensor is not None and tensor.shape != shape:
             raise ValueError(
-                f"{name} is {tuple(tensor.shape)}, but spline_weight {tuple(spline.shape)} of order {order} needs {shape}"
+                f"{name} is {tuple(tensor.shape)}, but spline_weight {tuple(spline.shape)} "
+                f"of order {order} needs {shape}"
             )
     if not x.is_floating_point():
         raise ValueError(f"x must be floating point like spline_weight ({spline.dtype}), and got {x.dtype}")

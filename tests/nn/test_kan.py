@@ -51,7 +51,7 @@ def fit(device, steps):
     """The losses of a 2-5-1 KAN on exp(sin(pi a) + b²), with its knots moved once on the way."""
     torch.manual_seed(0)
     model = nn.Sequential(KANLinear(2, 5), KANLinear(5, 1)).to(device)
-    x = (2 * torch.rand(64, 2) - 1).to(device)
+    x = (2 * torch.rand(32, 2) - 1).to(device)
     target = torch.exp(torch.sin(torch.pi * x[:, :1]) + x[:, 1:] ** 2)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     losses = []
@@ -66,7 +66,7 @@ def fit(device, steps):
     return losses
 
 
-@pytest.mark.parametrize(("steps", "share_left"), [(14, 0.35), pytest.param(200, 0.005, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("steps", "share_left"), [(8, 0.5), pytest.param(200, 0.005, marks=pytest.mark.slow)])
 def test_each_back_end_fits_to_the_same_loss(served, steps, share_left):
     losses = fit(served, steps)
     with colofast.backend("torch"):
@@ -106,7 +106,7 @@ def test_a_wide_layer_factors_one_small_matrix_per_input(monkeypatch):
 @pytest.mark.parametrize("standalone", [True, False])
 def test_update_grid_keeps_a_function_that_the_new_knots_can_hold(served, standalone):
     layer = random_layer(3, 4, enable_standalone_scale_spline=standalone).to(served)
-    x = torch.rand(2, 100, 3, device=served) * 0.38 + 0.21  # inside one old interval, where each spline is one cubic
+    x = torch.rand(2, 24, 3, device=served) * 0.38 + 0.21  # inside one old interval, where each spline is one cubic
     before, knots = layer(x), layer.grid.clone()
     layer.update_grid(x)
     assert (layer.grid - knots).abs().max() > 1

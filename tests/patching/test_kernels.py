@@ -36,8 +36,8 @@ def assert_within_rule(patched, plain, context=contextlib.nullcontext):
 
 @every_family
 def test_on_triton(family, device, dtype):
-    subject = family()
-    plain, patched = subject.to(device, dtype), subject.patched().to(device, dtype)
+    plain = family().to(device, dtype)
+    patched = plain.patched()
     with colofast.backend("triton"):
         assert_within_rule(patched, plain)
 
@@ -66,9 +66,9 @@ def test_lattes_use_fp16(device):
 @pytest.mark.gpu
 @every_family
 def test_compiled_on_a_gpu(family, device):
-    subject = family()
-    patched = subject.patched().to(device, torch.float16)
+    plain = family().to(device, torch.float16)
+    plain.model.eval()  # in training, inductor would drop other labels than eager does
+    patched = plain.patched()
     torch.compiler.reset()
-    patched.model.eval().compile(fullgraph=True)  # inductor would drop other labels than eager in training
-    subject.model.eval()
-    assert_within_rule(patched, subject.to(device, torch.float16))
+    patched.model.compile(fullgraph=True)
+    assert_within_rule(patched, plain)

@@ -68,7 +68,7 @@ def _edge_blocks(spline: Tensor, scaler: Tensor | None, width: int) -> tuple[int
     """The programs and arguments that packing and unpacking share."""
     outputs, inputs, bases = spline.shape
     block_k = min(next_power_of_2(bases), 32)
-    block_e = 2048 // block_k
+    block_e = 1024 // block_k
     sizes = {"inputs": inputs, "outputs": outputs, "width": width, "BASES": bases, "HAS_SCALER": scaler is not None}
     return cdiv(outputs * width, block_e), {**sizes, "BLOCK_E": block_e, "BLOCK_K": block_k}
 

@@ -30,6 +30,7 @@ WORK: dict[Scale, list[tuple[Shape, tuple[str, ...]]]] = {
     "gpu": [
         (Shape(65536, 64), BOTH),
         (Shape(65536, 128), ("train",)),
+        (Shape(65536, 256), ("train",)),
         (Shape(65536, 320), BOTH),
         (Shape(65536, 640), ("train",)),
         (Shape(65536, 1280), BOTH),
@@ -113,11 +114,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
                 else 2 * shape.rows * shape.width + weights
             )
             workload = partial(Workload, shape=str(shape), dtype=dtype, mode=mode, flops=flops)
-            # Knots rounded to fp16 cost efficient-kan about 1% of dx at G=20.
-            yield workload(
-                "kan_linear", build=partial(build, shape, dtype, mode), bytes=size * dtype.itemsize,
-                tolerance=0.03 if dtype == torch.float16 else None,
-            )  # fmt: skip
+            yield workload("kan_linear", build=partial(build, shape, dtype, mode), bytes=size * dtype.itemsize)
             if shape.width in YARDSTICK_WIDTHS and shape.rows > 1:
                 yield workload("kan_linear_yardstick", build=partial(build_yardstick, shape, terms, dtype, mode))
 

@@ -12,6 +12,7 @@ from colofast.ops import kan_linear_native
 from colofast.ops.b_splines import b_splines, uniform_knots
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
 
+MAX_ROWS = 2**31 - 2**16  # offsets are 64-bit, but row numbers, with a tile to spare, are not
 KERNELS: dict[str, Any] = {"native": kan_linear_native}
 if HAS_TRITON:
     from colofast.kernels import kan_linear as triton_kernels
@@ -126,10 +127,12 @@ def _check(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid:
         check_alike("dtype", x=x, spline_weight=spline)
 
 
-def _kernel_obstacle(grid: Tensor, order: int) -> str | None:
+def _kernel_obstacle(x: Tensor, grid: Tensor, order: int) -> str | None:
     """Why neither kernel back end can serve a call."""
     if not 1 <= order <= 3:
         return f"it takes spline orders 1 to 3, not {order}"
+    if x.numel() > MAX_ROWS * x.shape[-1]:
+        return f"it takes up to {MAX_ROWS} rows, and x is {tuple(x.shape)}"
     if grid.requires_grad and torch.is_grad_enabled():
         return "it gives no gradient for the knots"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -159,7 +162,7 @@ def kan_linear(
         knots = uniform_knots(bases - spline_order, spline_order, grid_range, dtype=x.dtype, device=x.device)
         grid = knots.expand(inputs, -1)
 
-    obstacle = _kernel_obstacle(grid, spline_order)
+    obstacle = _kernel_obstacle(x, grid, spline_order)
     dtype = compute_dtype(x)
     obstacles = {
         "triton": obstacle or triton_obstacle(x if dtype == x.dtype else x.new_empty(0, dtype=dtype)),

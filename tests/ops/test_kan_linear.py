@@ -329,6 +329,8 @@ def test_a_forced_back_end_says_what_it_cannot_serve(backend):
     inputs = make(3, 4, 2)
     with colofast.backend(backend), pytest.raises(ValueError, match="orders 1 to 3, not 4"):
         kan_linear(*inputs, spline_order=4)
+    with colofast.backend(backend), pytest.raises(ValueError, match=r"rows, and x is \(2147483648, 4\)"):
+        kan_linear(inputs[0][0].expand(2**31, 4), *inputs[1:])
     torch.testing.assert_close(kan_linear(*inputs, spline_order=4), efficient_kan(*inputs, even_knots(4, 4, 4), 4))
 
 

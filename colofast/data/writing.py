@@ -1,6 +1,7 @@
 """Writes generated clips as an mp4, a GIF, PNG frames or a contact sheet, each marked as synthetic."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -53,6 +54,7 @@ def output_paths(path: str | Path, num_clips: int = 1, *, overwrite: bool = Fals
             f"cannot tell what to write to {path}; name an .mp4, a .gif, a .png or .jpg for a contact sheet, "
             "or a new folder with no suffix for PNG frames"
         )
+    check_writable(path.parent)
     targets = [path]
     if num_clips > 1 and suffix not in _SHEET_SUFFIXES:
         digits = len(str(num_clips))
@@ -61,8 +63,19 @@ def output_paths(path: str | Path, num_clips: int = 1, *, overwrite: bool = Fals
         # Replacing a folder deletes all that it holds, so only a folder of our own frames qualifies.
         if target.is_dir() and not all(_FRAME_NAME.fullmatch(entry.name) for entry in target.iterdir()):
             raise ValueError(f"{target} is a folder that holds other files; name a new file or folder")
+        if target.exists() and target.is_dir() != (not suffix):
+            raise ValueError(f"{target} exists as a {'folder' if suffix else 'file'}; choose another name")
         check_free(target, overwrite)
     return targets
+
+
+def check_writable(folder: Path) -> None:
+    """Raises unless files can be made in `folder`, which need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"cannot write in {folder}: {nearest} is a file, not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise ValueError(f"cannot write in {folder}: there is no permission to write in {nearest}")
 
 
 def check_fps(fps: float) -> None:

@@ -22,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from colofast.data.reading import visible_entries
+from colofast.data.writing import check_writable
 from colofast.files import read_versioned_json, staged, write_versioned_json
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 1
@@ -36,7 +37,7 @@ class RunState:
     """How a run was set up, and how far it has come."""
 
     recipe: dict[str, Any]
-    data: dict[str, Any]  # a digest of the training clips, and the groups on each side of the holdout
+    data: dict[str, Any]  # digests of what it trains on, and the groups on each side of the holdout
     step: int = 0
     samples: int = 0
     log: list[dict[str, float]] = field(default_factory=list)  # rows of LOG_COLUMNS
@@ -70,7 +71,7 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
         if resume and overwrite:
             raise ValueError("--resume continues a run and --overwrite replaces it; give one of the two")
-        self._check_writable()
+        check_writable(self.path)
         self.resumed = self._newest_whole_checkpoint() if resume else None
         if not self.resumed and not overwrite:
             self._check_empty()
@@ -128,13 +129,6 @@ class RunFolder:
         unfinished = {path.parent for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)}
         for folder in (*older, *unfinished):
             shutil.rmtree(folder)
-
-    def _check_writable(self) -> None:
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not nearest.is_dir():
-            raise ValueError(f"cannot write a run to {self.path}: {nearest} is a file; name a folder")
-        if not os.access(nearest, os.W_OK):
-            raise ValueError(f"cannot write a run to {self.path}: no permission to write in {nearest}")
 
     def _check_empty(self) -> None:
         if self._checkpoint_folders():

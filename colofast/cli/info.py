@@ -1,0 +1,71 @@
+"""`colofast info`."""
+
+import platform
+from importlib import metadata
+
+from colofast import __version__
+from colofast.cli.terminal import printable
+
+_PACKAGES = ("torch", "triton", "diffusers", "accelerate", "av", "flash-attn", "xformers")
+# Where this release's tests have run each back end.
+_TESTED_ON = {
+    "torch": "tested on a CPU and an H100",
+    "triton": "tested on an H100",
+    "native": "tested on a CPU",
+    "flash-attn": "never run on a GPU",
+    "xformers": "never run on a GPU",
+}
+
+
+def info() -> None:
+    """Show versions, devices, and which back ends work here or why they do not."""
+    sections = {"Versions": _versions(), "Devices": _devices(), "Back ends": _back_ends()}
+    for title, rows in sections.items():
+        print(title)
+        for name, text in rows.items():
+            print(f"  {name:<12}{printable(text)}")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"colofast": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = "not installed"
+    return versions
+
+
+def _devices() -> dict[str, str]:
+    import torch
+
+    devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        devices[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    if not torch.cuda.is_available():
+        devices["cuda"] = "no GPU found" if torch.backends.cuda.is_built() else "this PyTorch is built without CUDA"
+    return devices
+
+
+def _back_ends() -> dict[str, str]:
+    import torch
+
+    from colofast.ops import attention_libraries, kan_linear_native
+    from colofast.ops.backend import triton_obstacle
+
+    probe = torch.empty(0, 64, dtype=torch.float16, device="cuda" if torch.cuda.is_available() else "cpu")
+    obstacles = {
+        "torch": None,
+        "triton": triton_obstacle(probe),
+        "native": kan_linear_native.MISSING,
+        **{name: attention_libraries.obstacle(name, probe) for name in attention_libraries.LIBRARIES},
+    }
+    details = {
+        "triton": "" if probe.is_cuda else ", interpreted",
+        "native": f", colofast._C with {kan_linear_native.INSTRUCTION_SET} kernels",
+    }
+    return {
+        name: (f"unavailable: {why}" if why else f"ready{details.get(name, '')}") + f" [{_TESTED_ON[name]}]"
+        for name, why in obstacles.items()
+    }

@@ -1,0 +1,43 @@
+"""Options that several commands share, and the parsing of their values."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU where there is one]")]
+NumHeads = Annotated[
+    int | None, typer.Option(min=1, help="Attention heads of a Latte or Endora file whose width is not a standard one.")
+]
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """`640x512`, width first as in video, gives (height, width). One number is a square."""
+    match = re.fullmatch(r"\s*([1-9]\d*)(?:\s*[x×*]\s*([1-9]\d*))?\s*", text.lower())
+    if not match:
+        raise ValueError(f"cannot read the size {text!r}; write WIDTHxHEIGHT, such as 640x512")
+    return int(match[2] or match[1]), int(match[1])
+
+
+def parse_device(name: str | None) -> "torch.device | None":
+    import torch
+
+    if name is None:
+        return None
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if torch.backends.mps.is_available() else [])]
+    if name not in present:
+        raise ValueError(f"there is no device {name!r} here; use {' or '.join(present)}")
+    return torch.device(name)
+
+
+def parse_precision(name: Precision | None) -> "torch.dtype | None":
+    from colofast.training.settings import PRECISIONS
+
+    return PRECISIONS[name] if name else None

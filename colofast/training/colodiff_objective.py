@@ -1,0 +1,86 @@
+"""ColoDiff's training examples and its loss: Eq. 7 of the paper, or the same on v."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
+from colofast.pipelines import save_model
+from colofast.sampling import TRAIN_STEPS, NoiseSchedule
+from colofast.training.batches import Batch, Example
+from colofast.training.clips import EncodedClips
+
+
+def encode_posterior(codec: FrameCodec, frames: np.ndarray) -> np.ndarray:
+    """uint8 (F, H, W, 3) -> fp16 (F, 2, C, h, w): the mean and the deviation, so that every use draws afresh."""
+    return torch.stack(codec.encode(torch.from_numpy(frames)), dim=1).half().cpu().numpy()
+
+
+class ColoDiffExamples:
+    """Windows of `config.frames` frames. An epoch takes as many from a clip as would fit, each at a random start."""
+
+    def __init__(self, clips: EncodedClips, config: ColoDiffConfig) -> None:
+        self.config = config
+        self._clips = [encoded for _, encoded in clips]
+        self._null = np.array(config.null_labels, np.int64)
+        self._labels = [self._indices(clip.labels) for clip, _ in clips]
+        self._ends = np.cumsum([0, *(clip.frames // config.frames for clip in self._clips)])[1:]
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if self._clips else 0
+
+    def draw(self, position: int, rng: np.random.Generator) -> Example:
+        config = self.config
+        number = int(np.searchsorted(self._ends, position, side="right"))
+        clip = self._clips[number]
+        posterior = clip.read(int(rng.integers(clip.frames - config.frames + 1)), config.frames).astype(np.float32)
+        mean, deviation = posterior[:, 0], posterior[:, 1]
+        longest_context = min(config.max_context_frames, config.frames - 1)
+        has_context = longest_context > 0 and rng.random() < config.context_share
+        context_frames = rng.integers(1, longest_context + 1) if has_context else 0
+        return {
+            "clean": mean + deviation * rng.standard_normal(mean.shape, np.float32),  # (F, C, h, w)
+            "noise": rng.standard_normal(mean.shape, np.float32),
+            "timestep": np.array(rng.integers(TRAIN_STEPS), np.int64),
+            "is_context": np.arange(config.frames) < context_frames,  # (F,)
+            "labels": np.where(self._dropped(rng), self._null, self._labels[number]),  # (attributes,)
+        }
+
+    def _indices(self, labels: Mapping[str, str]) -> np.ndarray:
+        """A value that is missing, or that only held-out clips have, is null."""
+        indices = [
+            values.index(labels[name]) if labels.get(name) in values else len(values)
+            for name, values in self.config.attributes.items()
+        ]
+        return np.array(indices, np.int64)
+
+    def _dropped(self, rng: np.random.Generator) -> np.ndarray:
+        """All labels go at once, for guidance's null pass. With several, each also goes alone, so it can be omitted."""
+        count, rate = len(self._null), self.config.label_dropout
+        return (rng.random() < rate) | ((rng.random(count) < rate) & (count > 1))
+
+
+@dataclass
+class ColoDiffObjective:
+    model: ColoDiff
+    vae_name: str
+    fps: float
+
+    def __post_init__(self) -> None:
+        self._schedule = NoiseSchedule(self.model.config.prediction)
+
+    def loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
+        """Context frames go in clean, at timestep 0, and are left out of the mean."""
+        clean, noise, timestep, is_context = (batch[key] for key in ("clean", "noise", "timestep", "is_context"))
+        noisy = torch.where(is_context[:, :, None, None, None], clean, self._schedule.add_noise(clean, noise, timestep))
+        scored = ~is_context  # (B, F)
+        timesteps = timestep[:, None] * scored if self.model.config.context_share else timestep
+        prediction = forward(noisy, timesteps, batch["labels"])[:, :, : clean.shape[2]]  # less a learned variance
+        error = (prediction.float() - self._schedule.target(clean, noise, timestep)).square().mean((2, 3, 4))
+        return ((error * scored).sum(1) / scored.sum(1)).mean()
+
+    def save(self, folder: Path) -> None:
+        save_model(folder, self.model, self.vae_name, self.fps, overwrite=True)

@@ -1,5 +1,6 @@
 """Replaying a module's forward pass from CUDA graphs, without ever replaying a stale one."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -21,6 +22,12 @@ class _Capture:
     output: Tensor
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch's own default belongs to whichever GPU captured first.
+    return torch.cuda.Stream(device)
+
+
 def _fingerprint(module: nn.Module) -> list[Hashable] | None:
     """What a graph freezes of `module`: its layers, and where their tensors are. None if it must not be captured."""
     found: list[Hashable] = []
@@ -29,8 +36,9 @@ def _fingerprint(module: nn.Module) -> list[Hashable] | None:
         hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
         if hooked or not type(layer).__module__.startswith(TRACEABLE_PACKAGES):
             return None
-        found.append(type(layer))
-        found += [x.data_ptr() for x in (*layer._parameters.values(), *layer._buffers.values()) if x is not None]
+        found.append((type(layer), getattr(layer, "use_tiling", None)))  # diffusers' enable_tiling changes the result
+        tensors = (*layer._parameters.values(), *layer._buffers.values())
+        found += [(x.data_ptr(), x.dtype, x.stride()) for x in tensors if x is not None]
         layers += [child for child in layer._modules.values() if child is not None]
     return found
 
@@ -61,14 +69,11 @@ class GraphCache:
 
         Off a GPU, or where a layer has hooks or is not ours to reason about, that is the module itself.
         """
-        weight = next(module.parameters())
-        state = _fingerprint(module) if weight.is_cuda else None
-        if state is None or state + [weight.dtype] != self._state:  # noqa: RUF005
+        state = _fingerprint(module) if next(module.parameters()).is_cuda else None
+        if state != self._state:
             self.clear()
-        if state is None:
-            return module
-        self._state = [*state, weight.dtype]
-        return lambda *inputs: self._replay(module, inputs)
+            self._state = state
+        return module if state is None else lambda *inputs: self._replay(module, inputs)
 
     def _replay(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         settings = current_backend(), torch.backends.cuda.matmul.fp32_precision
@@ -89,12 +94,14 @@ class GraphCache:
         # Inference tensors could not be written to outside inference mode, so the static ones are ordinary.
         with torch.inference_mode(False), torch.no_grad():
             static = [x.clone() for x in inputs]
-            module(*static)  # compiles kernels and lets libraries allocate, neither of which can be captured
+            stream = _capture_stream(inputs[0].device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                module(*static)  # compiles kernels and makes this stream's cuBLAS workspace, outside the graph
             # Graphs run one at a time and their outputs are copied at once, so they can share their memory.
             pool = next((capture.graph.pool() for capture in self._graphs.values()), None)
             graph = torch.cuda.CUDAGraph()
-            # torch's default capture stream belongs to whichever GPU captured first.
-            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 output = module(*static)
         self.captures += 1
         return _Capture(graph, static, output)

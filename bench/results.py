@@ -1,0 +1,86 @@
+"""The results files: <card>.csv, and beside it <card>.details.csv with what is reported apart."""
+
+import ast
+import csv
+import functools
+import hashlib
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from colofast.files import staged
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDER = ROOT / "bench" / "results"
+KEY = ("case", "shape", "dtype", "mode")
+COLUMNS = (*KEY, "provider", "ms", "p20", "p80", "peak_mib", "floor_ms", "error", "device", "torch", "triton", "commit")
+DETAIL_COLUMNS = (*KEY, "provider", "host_us", "warmup_s", "sources", "note")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def card(device: torch.device) -> str:
+    """A file name for the device: "NVIDIA H100 80GB HBM3" is h100, and "NVIDIA H100 PCIe" is h100-pcie."""
+    words = re.findall(r"[a-z0-9]+", device_name(device).lower())
+    return "-".join(word for word in words if not re.fullmatch(r"nvidia|geforce|\d+gb|hbm\w+|sxm\w*", word))
+
+
+def provenance(device: torch.device) -> dict[str, str]:
+    """The last four columns. A copy of the source without its git history takes the commit from COLOFAST_COMMIT."""
+    commit = os.environ.get("COLOFAST_COMMIT", "")
+    if not commit and (ROOT / ".git").exists():
+        commit = subprocess.run(["git", "describe", "--always"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "device": device_name(device) if device.type == "cuda" else cpu,
+        "torch": str(torch.__version__),
+        "triton": metadata.version("triton") if device.type == "cuda" else "",
+        "commit": commit,
+    }
+
+
+@functools.cache
+def sources_digest() -> str:
+    """Changes with the kernels, their tables and the ops that choose them, but not with comments or layout."""
+    code = [ast.dump(ast.parse(path.read_text("utf-8"))) for folder in ("kernels", "colofast/ops")
+            for path in sorted((ROOT / folder).glob("*.py"))]  # fmt: skip
+    tables = [path.read_text("utf-8") for path in sorted((ROOT / "kernels/configs").glob("*.json"))]
+    return hashlib.sha256("".join(code + tables).encode()).hexdigest()[:10]
+
+
+def key_of(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(row[name] for name in KEY)
+
+
+def details_path(path: Path) -> Path:
+    return path.with_suffix(".details.csv")
+
+
+def read(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
+
+
+def current_keys(path: Path) -> set[tuple[str, ...]]:
+    """The keys for which colofast has been measured with the present kernels."""
+    rows = read(details_path(path))
+    return {key_of(r) for r in rows if r["provider"] == "colofast" and r["sources"] == sources_digest() and not r["note"]}
+
+
+def replace_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Save `rows` in place of those with the same keys, and keep the rest."""
+    keys = set(map(key_of, rows))
+    new = [{name: f"{x:.4g}" if isinstance(x, float) else x for name, x in row.items()} for row in rows]
+    for target, columns in (path, COLUMNS), (details_path(path), DETAIL_COLUMNS):
+        merged = [row for row in read(target) if key_of(row) not in keys] + new
+        with staged(target, overwrite=True) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(sorted(merged, key=lambda row: row["case"]))

@@ -1,0 +1,111 @@
+"""Compile on many cores, then time on a quiet machine.
+
+Jobs run in rounds. First the workers warm up jobs side by side; then each job is measured alone, by the worker that
+holds its compiled code. A job that crashes or hangs costs only its worker.
+"""
+
+import gc
+import multiprocessing
+import os
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from bench import timing
+
+WARM_SHARE = 0.5  # of the time left, after which a round starts no more jobs
+STRAGGLER_SHARE = 0.75  # and after which it gives up on those still compiling
+LONGEST_JOB_SECONDS = 900
+
+
+def default_count(device: torch.device) -> int:
+    return max((os.cpu_count() or 2) - 2, 1) if device.type == "cuda" else 1
+
+
+def _serve(connection: Connection, device: torch.device) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    warnings.simplefilter("ignore")  # SDPA explains at length each back end that declines
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    gc.freeze()  # keeps the collections between jobs short
+    while True:
+        function, job = connection.recv()
+        try:
+            result = function(job)
+        except Exception:
+            result = RuntimeError(traceback.format_exc(limit=-3))
+        timing.wait(device)  # after a fault on the GPU this raises, and the worker is replaced
+        timing.release_memory()
+        connection.send(result)
+
+
+class _Worker:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, self.device))
+        self.process.start()
+        theirs.close()
+
+    def result(self, until: float) -> Any:
+        """What the job returned, or a RuntimeError that says how it failed."""
+        try:
+            if self.connection.poll(min(max(until - time.monotonic(), 0), LONGEST_JOB_SECONDS)):
+                return self.connection.recv()
+            failure = "ran out of time"
+        except (EOFError, ConnectionError):
+            failure = "crashed its worker"
+        self.process.kill()
+        self._start()
+        return RuntimeError(failure)
+
+
+def _warm_round(
+    pending: deque[Any], workers: list[_Worker], warm: Callable[[Any], Any], deadline: float
+) -> list[tuple[Any, _Worker, Any]]:
+    start = time.monotonic()
+    last_start, give_up = (start + share * (deadline - start) for share in (WARM_SHARE, STRAGGLER_SHARE))
+    order = {job: index for index, job in enumerate(pending)}
+    busy: dict[_Worker, Any] = {}
+    warmed = []
+    while True:
+        for worker in workers:
+            if worker not in busy and pending and time.monotonic() < last_start:
+                busy[worker] = pending.popleft()
+                worker.connection.send((warm, busy[worker]))
+        if not busy:
+            return sorted(warmed, key=lambda entry: order[entry[0]])
+        ready = wait([worker.connection for worker in busy], min(give_up - time.monotonic(), LONGEST_JOB_SECONDS))
+        for worker in [worker for worker in busy if worker.connection in ready or not ready]:
+            job, result = busy.pop(worker), worker.result(time.monotonic())
+            if ready:
+                warmed.append((job, worker, result))
+
+
+def run_jobs(
+    jobs: Iterable[Any], warm: Callable[[Any], Any], measure: Callable[[Any], Any], device: torch.device, count: int,
+    seconds: float,
+) -> Iterator[tuple[Any, Any, Any]]:  # fmt: skip
+    """Yields (job, what `warm` gave, what `measure` gave), in order, for the jobs that fit in `seconds`."""
+    pending, deadline = deque(jobs), time.monotonic() + seconds
+    workers = [_Worker(device) for _ in range(min(count, len(pending)))]
+    try:
+        while pending and time.monotonic() < deadline - 1:
+            for job, worker, warmed in _warm_round(pending, workers, warm, deadline):
+                if time.monotonic() < deadline:
+                    worker.connection.send((measure, job))
+                    yield job, warmed, worker.result(deadline)
+    finally:
+        for worker in workers:
+            worker.process.kill()

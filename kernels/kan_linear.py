@@ -100,6 +100,8 @@ def _fused_config(name: str, layer: Packed) -> dict[str, Any] | None:
         return None
     size = next((f"outputs<={limit}" for limit in OUTPUT_CLASSES if outputs <= limit), "wide")
     default = DEFAULTS[name] | {"fused": int(outputs <= DEFAULT_FUSED_OUTPUTS)}
+    if name != "kan_dw":  # given no limit on these kernels' registers, ptxas picks a low one and spills to meet it
+        default["maxnreg"] = 255 if dtype == torch.float32 else 168
     config = tuned(name, f"{precision_key(dtype)} {size}", default, layer.weights.device)
     if not config.pop("fused"):
         return None

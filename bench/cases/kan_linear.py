@@ -33,7 +33,7 @@ WORK: dict[Scale, list[tuple[Shape, tuple[str, ...]]]] = {
         (Shape(65536, 256), ("train",)),
         (Shape(65536, 320), BOTH),
         (Shape(65536, 640), ("train",)),
-        (Shape(65536, 1280), BOTH),
+        (Shape(32768, 1280), BOTH),
         (Shape(4096, 320), ("train",)),
         (Shape(262144, 64), ("train",)),
         (Shape(65536, 128, 20), ("train",)),
@@ -132,15 +132,16 @@ def tuning_call(width: int, wanted: int | None, device: torch.device) -> Call:
     )
 
 
-# (BLOCK_M, BLOCK_I, BLOCK_O, num_warps, num_stages) that fit sm_90 without spilling, under autocast too.
-FUSED_TILES = {
+# These fit sm_90 without spilling, under autocast too.
+TILE_FIELDS = "BLOCK_M", "BLOCK_I", "BLOCK_O", "num_warps", "num_stages", "maxnreg"
+FUSED_TILES: dict[str, list[tuple[int, ...]]] = {
     "kan_forward": [
-        *[(64, 32, 64, 4, 3), (64, 32, 64, 4, 5), (64, 64, 64, 4, 3), (128, 32, 64, 8, 4), (128, 64, 64, 8, 3)],
-        *[(64, 32, 128, 4, 3), (64, 32, 128, 4, 5), (128, 32, 128, 8, 4)],
+        *[(64, 32, 64, 4, 3, 128), (64, 64, 64, 4, 3, 255), (128, 32, 64, 8, 3, 128), (128, 64, 64, 8, 3, 255)],
+        *[(64, 32, 128, 4, 4, 255), (128, 32, 128, 8, 4, 255)],
     ],
     "kan_dx": [
-        *[(64, 32, 64, 4, 3), (64, 64, 64, 4, 3), (64, 64, 64, 4, 4), (128, 32, 64, 8, 3), (128, 64, 64, 8, 4)],
-        *[(64, 64, 128, 4, 3), (128, 64, 128, 8, 3)],
+        *[(64, 32, 64, 4, 3, 128), (64, 64, 64, 4, 3, 255), (128, 32, 64, 8, 3, 128), (64, 64, 64, 4, 4, 255)],
+        *[(128, 64, 64, 8, 4, 255), (64, 64, 128, 4, 3, 255), (128, 64, 128, 8, 3, 255)],
     ],
     "kan_dw": [
         *[(32, 64, 64, 4, 3), (64, 64, 64, 4, 3), (64, 64, 128, 4, 3), (64, 64, 128, 8, 3), (64, 128, 128, 8, 3)],
@@ -157,7 +158,6 @@ def sweeps() -> Iterator[Sweep]:
     ]
     yield Sweep("kan_expand", partial(tuning_call, 1280, None), tiles)
     yield Sweep("kan_contract", partial(tuning_call, 1280, 0), tiles)
-    names = "BLOCK_M", "BLOCK_I", "BLOCK_O", "num_warps", "num_stages"
     for kernel, wanted in ("kan_forward", None), ("kan_dx", 0), ("kan_dw", 2):
         extras = grid(programs_per_sm=[2, 6]) if kernel == "kan_dw" else [{}]
         for width in 64, 128, 256, 320, 640, 1280:
@@ -165,6 +165,8 @@ def sweeps() -> Iterator[Sweep]:
             if width >= 640:  # only the largest tiles have a chance against cuBLAS
                 fitting = fitting[-3:]
             fused = [
-                {"fused": 1, **dict(zip(names, tile, strict=True)), **extra} for tile in fitting for extra in extras
+                {"fused": 1, **dict(zip(TILE_FIELDS, tile, strict=False)), **extra}
+                for tile in fitting
+                for extra in extras
             ]
             yield Sweep(kernel, partial(tuning_call, width, wanted), [{"fused": 0}, *fused])

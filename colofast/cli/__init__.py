@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import typer
+from safetensors import SafetensorError  # what a full disk raises there
 
 from colofast.cli import convert, generate, info, train
 from colofast.cli.terminal import messages_on_stderr, say
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(arguments, prog_name="colofast")
     except SystemExit as ending:  # how typer always ends
         return int(ending.code or 0)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, SafetensorError) as error:
         say(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not any(text in str(error) for text in _OUT_OF_MEMORY):

@@ -1,5 +1,6 @@
 """A folder of labelled clips: class folders, a label table beside the clips, or the stored dataset format."""
 
+import os
 import statistics
 import unicodedata
 import warnings
@@ -37,7 +38,7 @@ def open_dataset(path: str | Path) -> Dataset:
     if not path.exists():
         raise ValueError(f"{path} does not exist; name a folder of class folders, or one with a labels.csv")
     if path.is_file() or _is_frame_folder(path):
-        root, clips = path.absolute().parent, [Clip(path.absolute().name, path.absolute().name)]
+        root, clips = path.absolute().parent, [Clip(path.absolute().name, _as_text(path.absolute().name))]
     else:
         root, clips = path, _labelled_clips(path)
     rates = [rate for clip in clips if (rate := frame_rate(root / clip.video))]
@@ -112,6 +113,11 @@ def _labelled_clips(root: Path) -> list[Clip]:
     return _clips_from_table(tables[0], videos) if tables else _clips_from_folders(root, videos)
 
 
+def _as_text(name: str) -> str:
+    """A file's name as someone would type it. Bytes that are not UTF-8, as old archives leave, are spelled out."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
 def _is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
 
@@ -140,10 +146,10 @@ def _clips_from_folders(root: Path, videos: Sequence[str]) -> list[Clip]:
     """`<class>/<clip>`, or `<class>/<group>/.../<clip>`. With no class folders at all, the clips have no labels."""
     loose = [video for video in videos if "/" not in video]
     if len(loose) == len(videos):
-        return [Clip(video, video) for video in videos]
+        return [Clip(video, _as_text(video)) for video in videos]
     if loose:
         raise ValueError(f"{root} has class folders, but these clips are in none: {name_some(loose)}; move them")
-    parts = [unicodedata.normalize("NFC", video).split("/") for video in videos]
+    parts = [_as_text(video).split("/") for video in videos]
     return [
         Clip(video, "/".join(part[:2]), {FOLDER_ATTRIBUTE: part[0]}) for video, part in zip(videos, parts, strict=True)
     ]
@@ -153,7 +159,7 @@ def _clips_from_table(table: Path, videos: Sequence[str]) -> list[Clip]:
     """Matches rows to clips by path, or by bare name where that is unique, with or without the suffix."""
     by_path, by_short_name = defaultdict(list), defaultdict(list)
     for video in videos:
-        path = PurePosixPath(unicodedata.normalize("NFC", video))
+        path = PurePosixPath(_as_text(video))
         by_path[str(path)].append(video)
         for name in {str(path), str(path.with_suffix("")), path.name, path.stem}:
             by_short_name[name.casefold()].append(video)

@@ -49,7 +49,7 @@ def _pick_groups(clips: Sequence[Clip], count: int) -> set[str]:
         classes[clip.group] |= {("", ""), *clip.labels.items()}  # all groups share ("", ""), so one always stays
     groups_left = Counter(label for labels in classes.values() for label in labels)
     held: set[str] = set()
-    for group in sorted(classes, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest()):
+    for group in sorted(classes, key=lambda name: hashlib.sha256(name.encode()).digest()):
         if len(held) < count and all(groups_left[label] > 1 for label in classes[group]):
             held.add(group)
             groups_left.subtract(classes[group])

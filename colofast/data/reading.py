@@ -1,6 +1,7 @@
 """Reads a clip, which is a video file or a folder of frames, one frame at a time."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,16 +79,24 @@ def _open_video(path: Path) -> Iterator["VideoStream"]:
 
 def _read_video(path: Path) -> Iterator[np.ndarray]:
     with _open_video(path) as stream:
+        pixel_shape = stream.sample_aspect_ratio or 1  # recorders often store a wide picture in narrow pixels
         for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
             if packet.is_corrupt:  # decoders paint over such a packet without a word
                 raise ValueError(f"cannot read the video {path}: it is cut short or damaged")
             for frame in packet.decode():
-                yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * pixel_shape))
+                yield np.rot90(pixels, round(frame.rotation / 90))
 
 
 def _read_folder(folder: Path) -> Iterator[np.ndarray]:
+    paths = clip_files(folder)
+    series = list({re.sub(r"\d+", "#", path.stem): path.name for path in paths}.values())
+    if len(series) > 1:
+        warnings.warn(
+            f"{folder} is read as one clip, but has names like both {series[0]} and {series[1]}", stacklevel=2
+        )
     first_shape = None
-    for path in clip_files(folder):
+    for path in paths:
         frame = _read_image(path)
         first_shape = first_shape or frame.shape
         if frame.shape != first_shape:

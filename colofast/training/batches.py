@@ -3,7 +3,7 @@ and gives the same samples at any batch size, on any device and over any number 
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from typing import Protocol
@@ -46,7 +46,9 @@ def draw_sample(examples: Examples, seed: int, index: int) -> Example:
     return examples.draw(position, seeded_rng(seed, Stream.EXAMPLE, index))
 
 
-def batches(examples: Examples, seed: int, indices: Iterable[range], device: torch.device) -> Iterator[Batch]:
+def batches(
+    examples: Examples, seed: int, indices: Iterable[range], device: torch.device
+) -> Generator[Batch, None, None]:
     """One batch per range of sample numbers, built ahead in threads and copied to the device without waiting."""
 
     def build(numbers: range) -> Batch:

@@ -6,8 +6,10 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from colofast.data import Clip, Dataset, EncodedClip, LatentCache, attributes_of
 from colofast.data.dataset import name_some
@@ -53,10 +55,18 @@ def encode_clips(
 ) -> TrainingClips:
     """Encodes what the cache lacks, and leaves out clips with fewer than `frames` frames."""
     encoded = {}
+    frames_encoded = 0
     with progress_bar("Encoding", len(training) + len(held_out), show=progress) as advance:
+
+        def encode_and_count(chunk: np.ndarray) -> np.ndarray:  # one long video can take most of the time
+            nonlocal frames_encoded
+            frames_encoded += len(chunk)
+            advance(f"{frames_encoded} new frames", items=0)
+            return cache.encode(chunk)
+
         for clip in (*training, *held_out):
-            encoded[clip.video] = cache.get(dataset.path(clip))
-            advance("")
+            encoded[clip.video] = replace(cache, encode=encode_and_count).get(dataset.path(clip))
+            advance(f"{frames_encoded} new frames")
     longest = max(encoded[clip.video].frames for clip in training)
     if longest < frames:
         raise ValueError(f"no training clip gives {frames} frames; the longest gives {longest}, so lower --frames")

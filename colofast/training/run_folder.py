@@ -8,6 +8,7 @@ A checkpoint is written under another name and then renamed, so one that has suc
 """
 
 import csv
+import logging
 import os
 import re
 import shutil
@@ -24,6 +25,8 @@ from safetensors.torch import load_file, save_file
 from colofast.data.reading import visible_entries
 from colofast.data.writing import check_writable
 from colofast.files import read_versioned_json, staged, write_versioned_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 1
 LOG_COLUMNS = ("step", "loss", "held_out_loss")
@@ -73,10 +76,12 @@ class RunFolder:
             raise ValueError("--resume continues a run and --overwrite replaces it; give one of the two")
         check_writable(self.path)
         self.resumed = self._newest_whole_checkpoint() if resume else None
-        if not self.resumed and not overwrite:
+        if overwrite:
+            self._check_replaceable()
+        elif not self.resumed:
             self._check_empty()
-        if self._checkpoints.exists() and visible_entries(self._checkpoints) != self._checkpoint_folders():
-            raise ValueError(f"{self._checkpoints} holds files that are not this run's checkpoints; move them")
+            if resume:
+                logger.info("%s has no checkpoint yet, so the run starts from step 0", self.path)
         self._started = self.resumed is not None
 
     def save(self, state: RunState, tensors: Mapping[str, torch.Tensor], save_model: Callable[[Path], None]) -> None:
@@ -129,6 +134,10 @@ class RunFolder:
         unfinished = {path.parent for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)}
         for folder in (*older, *unfinished):
             shutil.rmtree(folder)
+
+    def _check_replaceable(self) -> None:
+        if self._checkpoints.exists() and visible_entries(self._checkpoints) != self._checkpoint_folders():
+            raise ValueError(f"{self._checkpoints} holds files that are not this run's checkpoints; move them")
 
     def _check_empty(self) -> None:
         if self._checkpoint_folders():

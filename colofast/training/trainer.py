@@ -79,7 +79,7 @@ class Trainer:
 
     def state(self) -> dict[str, torch.Tensor]:
         """All that a resumed run needs, as named tensors."""
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for name, weight in self.parameters.items():
             tensors = {"weight": weight, "average": self.average.weights[name], **self.optimizer.state.get(weight, {})}
             state |= {f"{name}/{kind}": tensor.detach().contiguous() for kind, tensor in tensors.items()}

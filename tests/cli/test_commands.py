@@ -15,7 +15,7 @@ import colofast
 from colofast.cli import app, main
 from colofast.cli.options import parse_size
 from colofast.data import SYNTHETIC_NOTICE, frame_rate, read_frames, save_clips
-from colofast.models import ColoDiff, ColoDiffConfig
+from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.ops import kan_linear_native
 from colofast.pipelines import load_model, save_model
 from colofast.training import ColoDiffRecipe
@@ -103,6 +103,22 @@ def test_train_resume_and_generate(colofast_cli, tmp_path):
     assert colofast.load("run").model.config.timestream is False
     assert colofast_cli("generate --model run --label polyp --steps 2 -o frames")[0] == 0
     assert np.shape(list(read_frames("frames"))) == (4, 8, 16, 3)
+
+
+def test_documented_commands_with_the_real_vae(colofast_cli):
+    pytest.importorskip("av")
+    try:
+        FrameCodec.load(DEFAULT_VAE)
+    except ValueError as error:
+        pytest.skip(str(error))
+    save_clips(flat_clip(16), "VIDEOS/polyp/a.mp4")
+    for line in (
+        "train colodiff VIDEOS --preset tiny --size 64x64 --steps 20 --batch-size 2 -o RUN",
+        "generate --model RUN --label polyp --size 64x64 --frames 16 --steps 10 --seed 1 -o clip.mp4",
+    ):
+        status, errors = colofast_cli(line)
+        assert (status, "warning" in errors) == (0, False), errors
+    assert np.shape(list(read_frames("clip.mp4"))) == (16, 64, 64, 3)
 
 
 def test_generate_writes_what_the_pipeline_gives_for_those_labels_and_seed(colofast_cli):

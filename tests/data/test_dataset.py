@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -36,6 +38,12 @@ def test_clips_without_class_folders_have_no_labels(tmp_path):
     assert open_dataset(tmp_path).clips == (Clip("a", "a"), Clip("b", "b"))
     single = open_dataset(tmp_path / "a")
     assert [single.path(clip) for clip in single.clips] == [tmp_path / "a"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_folder_names_become_text_that_can_be_typed_and_stored(tmp_path):
+    make_clips(tmp_path, "co\u0302lon/a", os.fsdecode(b"l\xe9sion/b"))
+    assert attributes_of(open_dataset(tmp_path).clips) == {"label": ("côlon", "l\\xe9sion")}
 
 
 def test_table_matches_short_names_and_warns_of_clips_with_no_row(tmp_path):

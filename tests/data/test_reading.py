@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -31,6 +33,13 @@ def test_depth_maps_are_not_read_as_white_frames(tmp_path):
 def test_frames_of_mixed_sizes_are_refused(tmp_path):
     write_frames(tmp_path, [np.zeros((4, 6, 3), np.uint8), np.zeros((8, 6, 3), np.uint8)])
     with pytest.raises(ValueError, match="is 6x8, but the frames before it are 6x4"):
+        list(read_frames(tmp_path))
+
+
+def test_masks_among_the_frames_are_pointed_out(tmp_path):
+    write_frames(tmp_path, flat_clip(2))
+    Image.new("L", (16, 16)).save(tmp_path / "0_mask.png")
+    with pytest.warns(UserWarning, match=r"both 1\.png and 0_mask\.png"):
         list(read_frames(tmp_path))
 
 
@@ -77,3 +86,19 @@ def test_rotated_video_is_turned_upright(tmp_path):
     assert frame.shape == (32, 16, 3)
     assert frame[:12].min() > 240
     assert frame[20:].max() < 15
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.avi", "mpeg4"), ("a.mpg", "mpeg2video"), ("a.ts", "libx264"), ("a.mov", "libx264")]
+)
+def test_recorder_formats_with_pixels_that_are_not_square(tmp_path, name, codec):
+    av = pytest.importorskip("av")
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, rate=25, width=48, height=48)
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        for frame in flat_clip(20, (100, 0, 0), 48, 48):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        container.mux(stream.encode())
+    frames = np.stack(list(read_frames(tmp_path / name)))
+    assert (frames.shape, frame_rate(tmp_path / name)) == ((20, 48, 64, 3), 25)
+    assert (np.diff(frames[..., 1].mean((1, 2))) > 0).all()

@@ -6,7 +6,7 @@ from colofast.data import SYNTHETIC_NOTICE, contact_sheet, frame_rate, output_pa
 from tests.clips import files_in, flat_clip
 
 
-@pytest.mark.parametrize("fps", [5, 30000 / 1001])
+@pytest.mark.parametrize("fps", [5, 30000 / 1001, 0.01, 1000])
 def test_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path, fps):
     av = pytest.importorskip("av")
     clip = flat_clip(6, height=32, width=48)

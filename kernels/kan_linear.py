@@ -100,9 +100,12 @@ def _fused_config(name: str, layer: Packed) -> dict[str, Any] | None:
         return None
     size = next((f"outputs<={limit}" for limit in OUTPUT_CLASSES if outputs <= limit), "wide")
     default = DEFAULTS[name] | {"fused": int(outputs <= DEFAULT_FUSED_OUTPUTS)}
-    if name != "kan_dw":  # given no limit on these kernels' registers, ptxas picks a low one and spills to meet it
-        default["maxnreg"] = 255 if dtype == torch.float32 else 168
     config = tuned(name, f"{precision_key(dtype)} {size}", default, layer.weights.device)
+    aligned = len(layer.knots) % 16 == 0 and outputs % 16 == 0
+    if not aligned:  # scalar loads need an address each, which leaves no registers for a tuned tile
+        config = DEFAULTS[name] | {"fused": config["fused"]}
+    if name != "kan_dw":  # given no limit on these kernels' registers, ptxas picks a low one and spills to meet it
+        config.setdefault("maxnreg", 168 if aligned and dtype != torch.float32 else 255)
     if not config.pop("fused"):
         return None
     block_i = min(config["BLOCK_I"], next_power_of_2(width))

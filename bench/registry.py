@@ -80,7 +80,11 @@ def op_call(function: Callable[..., Any], inputs: Sequence[Tensor], mode: str) -
 
 
 def op_providers(
-    inputs: Sequence[Tensor], mode: str, ours: Callable[..., Any], eager: Callable[..., Any], **rivals: Callable[..., Any]
+    inputs: Sequence[Tensor],
+    mode: str,
+    ours: Callable[..., Any],
+    eager: Callable[..., Any],
+    **rivals: Callable[..., Any],
 ) -> dict[str, Callable[[], Call]]:
     """colofast, eager, compiled and further rivals on the same inputs, with eager in fp32 as the reference."""
     return {

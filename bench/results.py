@@ -37,7 +37,9 @@ def provenance(device: torch.device) -> dict[str, str]:
     """The last four columns. A copy of the source without its git history takes the commit from COLOFAST_COMMIT."""
     commit = os.environ.get("COLOFAST_COMMIT", "")
     if not commit and (ROOT / ".git").exists():
-        commit = subprocess.run(["git", "describe", "--always"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+        commit = subprocess.run(
+            ["git", "describe", "--always"], cwd=ROOT, capture_output=True, text=True
+        ).stdout.strip()
     cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
     return {
         "device": device_name(device) if device.type == "cuda" else cpu,
@@ -71,7 +73,9 @@ def read(path: Path) -> list[dict[str, str]]:
 def current_keys(path: Path) -> set[tuple[str, ...]]:
     """The keys for which colofast has been measured with the present kernels."""
     rows = read(details_path(path))
-    return {key_of(r) for r in rows if r["provider"] == "colofast" and r["sources"] == sources_digest() and not r["note"]}
+    return {
+        key_of(r) for r in rows if r["provider"] == "colofast" and r["sources"] == sources_digest() and not r["note"]
+    }
 
 
 def replace_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:

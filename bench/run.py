@@ -37,7 +37,9 @@ def _summary(rows: Sequence[Row]) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("patterns", nargs="*", help="regular expressions for 'case shape dtype mode'; default: all")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, to exercise the harness; saved to a scratch folder")
+    parser.add_argument(
+        "--small", action="store_true", help="tiny sizes, to exercise the harness; saved to a scratch folder"
+    )
     parser.add_argument("--providers", nargs="+", default=[], help="only these, such as: colofast eager")
     parser.add_argument("--resume", action="store_true", help="skip what has a result for the present kernels")
     parser.add_argument("--budget", type=float, default=math.inf, help="seconds; headline cases go first")

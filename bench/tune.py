@@ -59,7 +59,10 @@ def _trying(kernel: str, config: launch.Config | None) -> Iterator[tuple[list[st
         return compiled[-1]
 
     entries = table | {kernel: Entries()}
-    with mock.patch.object(launch, "config_table", lambda _: entries), mock.patch.object(triton.JITFunction, "run", run):
+    with (
+        mock.patch.object(launch, "config_table", lambda _: entries),
+        mock.patch.object(triton.JITFunction, "run", run),
+    ):
         yield keys, compiled
 
 
@@ -79,7 +82,9 @@ def _try(timed: bool, job: Job) -> Trial:
 def ranked(present: Trial, trials: Sequence[Trial]) -> list[Trial]:
     """Fastest first, of those that give the present results and spill no more registers."""
     expected = as_tensors(present.sample)
-    sound = [t for t in trials if t.spills <= present.spills and relative_error(as_tensors(t.sample), expected) < TOLERANCE]
+    sound = [
+        t for t in trials if t.spills <= present.spills and relative_error(as_tensors(t.sample), expected) < TOLERANCE
+    ]
     return sorted(sound, key=lambda trial: trial.ms * (1 if trial.config is None else 1 + NOISE))
 
 
@@ -95,7 +100,9 @@ def _record(path: Path, kernel: str, trials: Sequence[Trial], expected: int) -> 
         table = json.loads(path.read_text()) if path.exists() else {}
         table.setdefault(kernel, {}).update(dict.fromkeys(order[0].keys, order[0].config))
         # One line for each configuration.
-        text = re.sub(r"\{[^{}]*\}", lambda m: json.dumps(json.loads(m[0])), json.dumps(table, indent=2, sort_keys=True))
+        text = re.sub(
+            r"\{[^{}]*\}", lambda m: json.dumps(json.loads(m[0])), json.dumps(table, indent=2, sort_keys=True)
+        )
         with staged(path, overwrite=True) as scratch:
             scratch.write_text(text + "\n")
 

@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["backend", "compare", "load", "models", "nn", "ops", "patch", "unpatch"]
 
-_HOME = {"backend": "ops.backend", "compare": "patching", "load": "pipelines", "patch": "patching", "unpatch": "patching"}
+_HOME = {
+    "backend": "ops.backend",
+    "compare": "patching",
+    "load": "pipelines",
+    "patch": "patching",
+    "unpatch": "patching",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -46,5 +46,7 @@ def read_versioned_json(path: str | Path, format_name: str, version: int) -> dic
         raise ValueError(f"{path} is not a {format_name} file")
     found = content.pop("format_version", None)
     if found not in range(1, version + 1):
-        raise ValueError(f"{path} has format version {found!r}, and this release reads up to {version}; upgrade colofast")
+        raise ValueError(
+            f"{path} has format version {found!r}, and this release reads up to {version}; upgrade colofast"
+        )
     return content

@@ -41,9 +41,7 @@ def rows_of(view: tl.tuple, batch: tl.tensor, token: tl.tensor, position: tl.ten
 
 
 @triton.jit
-def _block(
-    rows: tl.tensor, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
-) -> tl.tuple:
+def _block(rows: tl.tensor, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
     cols = START + tl.arange(0, WIDTH)[None, :]
     mask = live[:, None]
     if START + WIDTH > DIM:

@@ -37,7 +37,10 @@ class Shape(NamedTuple):
 SHAPES: dict[Scale, list[Shape]] = {
     "gpu": [
         Shape((1, 16, 1280), embed=False),
-        *(Shape(lead) for lead in [(1, 16, 1280), (1, 16, 64), (32, 16, 64), (1, 8, 5120), (2, 32, 320), (1, 64, 1280)]),
+        *(
+            Shape(lead)
+            for lead in [(1, 16, 1280), (1, 16, 64), (32, 16, 64), (1, 8, 5120), (2, 32, 320), (1, 64, 1280)]
+        ),
         Shape((1, 16, 1280), 72),
         Shape((3, 25, 300), 40, 8),  # not tuned for
         Shape((1, 16, 1280), single=True),
@@ -117,7 +120,9 @@ def tuning_call(shape: Shape, mode: str, device: torch.device) -> Call:
 def sweeps() -> Iterator[Sweep]:
     for frames, dim in (8, 64), (16, 64), (16, 72), (32, 64), (32, 72), (64, 64), (64, 72):
         shape = Shape((1, frames, 20480 // frames), dim)
-        tiles = [(rows, warps) for rows in (16, 32, 64) if rows >= frames for warps in (rows // 32, rows // 16, rows // 8)]
+        tiles = [
+            (rows, warps) for rows in (16, 32, 64) if rows >= frames for warps in (rows // 32, rows // 16, rows // 8)
+        ]
         candidates = [{"HEADS": rows // frames, "num_warps": warps} for rows, warps in tiles if warps]
         yield Sweep("timestream_attention_fwd", partial(tuning_call, shape, "forward"), candidates)
         yield Sweep("timestream_attention_bwd", partial(tuning_call, shape, "train"), candidates)

@@ -40,7 +40,9 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         name = "groups={} rows={} width={}".format(*shape)
         size = math.prod(shape) * dtype.itemsize
         # Forward reads two tensors and writes two; backward reads four and writes two.
-        yield Workload("modulated_norm", name, dtype, "forward", partial(build, shape, dtype, "forward"), bytes=4 * size)
+        yield Workload(
+            "modulated_norm", name, dtype, "forward", partial(build, shape, dtype, "forward"), bytes=4 * size
+        )
         yield Workload("modulated_norm", name, dtype, "train", partial(build, shape, dtype, "train"), bytes=10 * size)
 
 

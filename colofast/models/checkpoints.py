@@ -30,7 +30,9 @@ def read_weights(path: str | Path, preferred: Sequence[str] = ()) -> dict[str, T
     if isinstance(content, Mapping):
         content = next((content[key] for key in preferred if key in content), content)
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise ValueError(f"{path} holds no state dict" + (f", bare or under {' or '.join(preferred)}" if preferred else ""))
+        raise ValueError(
+            f"{path} holds no state dict" + (f", bare or under {' or '.join(preferred)}" if preferred else "")
+        )
     return {str(name).removeprefix("module.").removeprefix("_orig_mod."): value for name, value in content.items()}
 
 

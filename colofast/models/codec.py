@@ -35,7 +35,8 @@ class FrameCodec(nn.Module):
     def __init__(self, vae: Any, name: str) -> None:
         super().__init__()
         patch(vae)
-        self.vae = vae.eval().requires_grad_(False)
+        # The patched convolutions run channels-last, and would lay their weights out again on each call.
+        self.vae = vae.eval().requires_grad_(False).to(memory_format=torch.channels_last)
         self.name = name
         self.channels: int = vae.config.latent_channels
         self.downscale: int = 2 ** (len(vae.config.block_out_channels) - 1)

@@ -131,7 +131,9 @@ class ColoDiff(nn.Module):
                 f"and got {tuple(shape)}"
             )
         if timesteps.shape != shape[:1] and timesteps.shape != shape[:2]:
-            raise ValueError(f"timesteps must be {tuple(shape[:1])} or {tuple(shape[:2])}, not {tuple(timesteps.shape)}")
+            raise ValueError(
+                f"timesteps must be {tuple(shape[:1])} or {tuple(shape[:2])}, not {tuple(timesteps.shape)}"
+            )
 
     def _checked_labels(self, labels: Tensor, batch: int) -> Tensor:
         nulls = self.config.null_labels
@@ -143,7 +145,9 @@ class ColoDiff(nn.Module):
             )
         # Reading values back from a GPU would stall it, and its embedding kernel checks them anyway.
         if table.is_cpu and not torch.compiler.is_compiling() and ((table < 0) | (table > torch.tensor(nulls))).any():
-            raise ValueError(f"labels must be from 0 up to the null index of each attribute, {nulls}, not {labels.tolist()}")
+            raise ValueError(
+                f"labels must be from 0 up to the null index of each attribute, {nulls}, not {labels.tolist()}"
+            )
         return table
 
     @classmethod

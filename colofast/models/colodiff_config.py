@@ -45,7 +45,9 @@ class ColoDiffConfig:
         if self.width % self.heads or self.width % 4:
             raise ValueError(f"width {self.width} must be a multiple of 4 and of the {self.heads} heads")
         if len(self.latent_size) != 2 or any(side < 1 or side % self.patch_size for side in self.latent_size):
-            raise ValueError(f"latent_size must be two multiples of the patch size {self.patch_size}, not {self.latent_size}")
+            raise ValueError(
+                f"latent_size must be two multiples of the patch size {self.patch_size}, not {self.latent_size}"
+            )
         if self.prediction not in ("noise", "v"):
             raise ValueError(f"prediction must be 'noise' or 'v', not {self.prediction!r}")
         for name in "label_dropout", "context_share":

@@ -23,7 +23,9 @@ RENAMED = {
 def _config(weights: Mapping[str, Tensor], heads: int | None) -> ColoDiffConfig:
     width, channels, patch, _ = weights["x_embedder.proj.weight"].shape
     if heads is None and width not in HEADS_BY_WIDTH:
-        raise ValueError(f"it does not store its number of heads, and width {width} is not a released one; give num_heads")
+        raise ValueError(
+            f"it does not store its number of heads, and width {width} is not a released one; give num_heads"
+        )
     side = math.isqrt(weights["pos_embed"].shape[-2]) * patch
     table = weights.get("y_embedder.embedding_table.weight")
     return ColoDiffConfig(

@@ -25,6 +25,9 @@ def _through(library: Library, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.numel() == 0:
         return q + k + v  # empty, and joined to the graph
     batch, _, positions = q.shape[:3]
+    if q.is_cpu and 1 < batch <= positions:  # one clip's sequences are a view, where those of several need copies
+        clips = zip(*(x.transpose(1, 2) for x in (q, k, v)), strict=True)
+        return torch.stack([library(*clip).transpose(0, 1) for clip in clips])
     sequences = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
     if batch * positions <= MAX_LIBRARY_BATCH:
         out = library(*sequences)

@@ -86,4 +86,4 @@ def check_alike(attribute: str, **tensors: Tensor | None) -> None:
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: SIM109
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)

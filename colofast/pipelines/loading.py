@@ -16,7 +16,9 @@ def model_folder(name: str | Path) -> Path:
     if path.is_dir():
         return path
     if path.is_file():
-        raise ValueError(f"{name} is a file, not a model folder; `colofast convert` imports a Latte or Endora checkpoint")
+        raise ValueError(
+            f"{name} is a file, not a model folder; `colofast convert` imports a Latte or Endora checkpoint"
+        )
     # A mistyped local path is not sent to the Hub: an id is owner/name, where owner is no folder here.
     if isinstance(name, Path) or len(path.parts) != 2 or path.parent.exists():
         raise ValueError(f"there is no model folder {name}; give a folder that `colofast train` wrote, or a Hub id")

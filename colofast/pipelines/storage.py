@@ -27,7 +27,13 @@ def save_model(folder: str | Path, model: ColoDiff, vae_name: str, fps: float, o
     config = asdict(model.config)
     # A list, because the order of attributes is that of the prototype tables, and JSON tools sort keys.
     config["attributes"] = [{"name": name, "values": values} for name, values in model.config.attributes.items()]
-    fields = {"pipeline_class": "ColoDiffPipeline", "model_class": "ColoDiff", "model": config, "vae": vae_name, "fps": fps}
+    fields = {
+        "pipeline_class": "ColoDiffPipeline",
+        "model_class": "ColoDiff",
+        "model": config,
+        "vae": vae_name,
+        "fps": fps,
+    }
     weights = model.state_dict()
     with torch.device("meta"):
         if foreign := sorted(weights.keys() ^ ColoDiff(model.config).state_dict().keys()):

@@ -38,7 +38,8 @@ def test_a_fresh_model_predicts_zero_with_lam_at_zero():
 
 
 @pytest.mark.parametrize(
-    ("preset", "depth", "head_dim", "millions"), [("paper", 28, 64, 532), ("paper-deep", 56, 64, 1061), ("endora-xl", 28, 72, 673)]
+    ("preset", "depth", "head_dim", "millions"),
+    [("paper", 28, 64, 532), ("paper-deep", 56, 64, 1061), ("endora-xl", 28, 72, 673)],
 )
 def test_presets(preset, depth, head_dim, millions):
     with torch.device("meta"):

@@ -21,7 +21,13 @@ def released_weights(width=16, depth=2, classes=0):
         "final_layer.linear": (32, width),
         "x_embedder.proj": (width, 4, 2, 2),
     }
-    in_block = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.fc1": (4, 1), "mlp.fc2": (1, 4), "adaLN_modulation.1": (6, 1)}
+    in_block = {
+        "attn.qkv": (3, 1),
+        "attn.proj": (1, 1),
+        "mlp.fc1": (4, 1),
+        "mlp.fc2": (1, 4),
+        "adaLN_modulation.1": (6, 1),
+    }
     for index in range(depth):
         linears |= {f"blocks.{index}.{name}": (out * width, inner * width) for name, (out, inner) in in_block.items()}
     weights = {"pos_embed": torch.randn(1, 4, width), "temp_embed": torch.randn(1, 3, width)}
@@ -64,7 +70,9 @@ def test_endora_file(tmp_path):
 
 
 def test_bare_half_precision_safetensors_from_ddp(tmp_path):
-    save_file({f"module.{name}": x.half() for name, x in released_weights(classes=2).items()}, tmp_path / "a.safetensors")
+    save_file(
+        {f"module.{name}": x.half() for name, x in released_weights(classes=2).items()}, tmp_path / "a.safetensors"
+    )
     model = ColoDiff.from_checkpoint(tmp_path / "a.safetensors", num_heads=2)
     assert model.config.attributes == {"label": ("0", "1")}
     assert {x.dtype for x in model.state_dict().values()} == {torch.float32}

@@ -218,7 +218,7 @@ def test_adapters_give_libraries_the_layout_that_they_document(monkeypatch, libr
             ops.timestream_attention(*inputs)
         monkeypatch.setattr(attention_libraries, "obstacle", lambda name, q: None)
         torch.testing.assert_close(ops.timestream_attention(*inputs), formula(*inputs))
-    assert shapes == [(4, 5, 3, 32)]
+    assert shapes == [(2, 5, 3, 32)] * 2  # (sequences, length, heads, dim), a clip at a time on a CPU
 
 
 @pytest.mark.gpu

@@ -1,0 +1,48 @@
+"""Every kernel once, forward and backward, at a small size off its tiles: what `compute-sanitizer` watches."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import colofast
+from colofast import ops
+from colofast.ops.attention_triton import add_embedding
+from colofast.ops.residual_add import residual_add
+from tests import checks
+
+FRAMES, TOKENS, IMAGES = (1, 5, 2, 3, 72), (1, 67, 3, 72), (2, 24, 5, 7)
+
+
+def group_norm(x, weight, bias, input_bias, residual):
+    return ops.group_norm_silu(x, 3, weight, bias, input_bias=input_bias, residual=residual)
+
+
+CALLS = {
+    "timestream_attention": (ops.timestream_attention, [FRAMES] * 4 + [(3, 72)]),
+    "value_embed_attention": (ops.value_embed_attention, [TOKENS] * 4 + [(3, 72)]),
+    "add_embedding": (add_embedding, [FRAMES] * 2 + [(3, 72)]),
+    "modulated_norm": (ops.modulated_norm, [(2, 7, 50), (2, 1, 50), (2, 1, 50), (2, 7, 50), (2, 1, 50)]),
+    "gelu_mlp": (ops.gelu_mlp, [(7, 24), (50, 24), (50,), (9, 50), (9,)]),
+    "group_norm_silu": (group_norm, [IMAGES, (24,), (24,), (24,), IMAGES]),
+    "residual_add": (residual_add, [IMAGES, IMAGES, (24,)]),
+    "kan_linear_narrow": (ops.kan_linear, [(37, 21), (13, 21), (13, 21, 8), (13, 21)]),
+    "kan_linear_wide": (ops.kan_linear, [(37, 5), (1301, 5), (1301, 5, 8), (1301, 5)]),
+    "sat_mask_paper": (ops.sat_mask, [(3, 21, 50)]),
+    "sat_mask_released": (partial(ops.sat_mask, rule="released"), [(3, 21, 50)]),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_element_is_written(device, name):
+    op, shapes = CALLS[name]
+    with colofast.backend("triton"), checks.poisoned():
+        outputs, gradients = checks.outputs_and_gradients(
+            op, [torch.randn(shape).half().to(device) for shape in shapes]
+        )
+    assert all(x.isfinite().all() and x.any() for x in (*outputs, *gradients))
+
+
+def test_to_uint8_frames(device):
+    with colofast.backend("triton"):
+        assert ops.to_uint8_frames(torch.ones(2, 3, 5, 7, device=device)).eq(255).all()

@@ -1,4 +1,4 @@
-"""Time each kernel's candidate configurations on this GPU, and write the best to kernels/configs/<architecture>.json."""
+"""Time each kernel's candidates on this GPU, and write the best to kernels/configs/<architecture>.json."""
 
 import argparse
 import functools

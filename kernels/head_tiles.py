@@ -8,7 +8,7 @@ A *tile* is some rows of one such tensor, as a tuple of one or two blocks whose 
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -19,7 +19,7 @@ from colofast.kernels.launch import dot_precision
 
 STRIDE_UNIT = tl.constexpr(8)
 LOG2_E = tl.constexpr(math.log2(math.e))
-Tile = tl.tuple
+Tile: TypeAlias = tl.tuple
 
 
 @triton.constexpr_function

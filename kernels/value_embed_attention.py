@@ -200,12 +200,12 @@ def value_embed_attention_bwd(
 ) -> Tensor | None:  # fmt: skip
     """Fills dq, dk, dv and dembed, and returns partial sums of dlam: (parts, heads, dim) in fp32."""
     batch, length, positions, heads, dim = q.shape
-    common = (q, *map(as_view, (q, k, v, embed)), lam, as_view(dout), logsum, torch.empty_like(logsum))
+    common = (*map(as_view, (q, k, v, embed)), lam, as_view(dout), logsum, torch.empty_like(logsum))
     config = _config("value_embed_attention_bwd_q", q)
-    _launch(_value_embed_attention_bwd_q_kernel, config, *common, as_view(out), as_view(dq))
+    _launch(_value_embed_attention_bwd_q_kernel, config, q, *common, as_view(out), as_view(dq))
 
     config = _config("value_embed_attention_bwd_kv", q)
     tiles = triton.cdiv(length, config["BLOCK"])
     dlam = None if lam is None else q.new_empty((batch * positions, heads, tiles, dim), dtype=torch.float32)
-    _launch(_value_embed_attention_bwd_kv_kernel, config, *common, *map(as_view, (dk, dv, dembed)), dlam)
+    _launch(_value_embed_attention_bwd_kv_kernel, config, q, *common, *map(as_view, (dk, dv, dembed)), dlam)
     return None if dlam is None else dlam.sum(2)

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,11 @@ def test_importing_the_package_does_not_import_torch():
 def test_ops_and_modules_import_no_model_library():
     found = imported_after("colofast.ops.kan_linear, colofast.nn.KANLinear, colofast.backend, colofast.patch")
     assert not found & {"diffusers", "transformers", "huggingface_hub", "safetensors", "av"}
+
+
+def test_kernels_import_nothing_above_them():
+    sources = [path.read_text("utf-8") for path in (Path(__file__).parents[1] / "kernels").glob("*.py")]
+    assert set(re.findall(r"(?:from|import) (colofast\.?\w*)", "".join(sources))) == {"colofast.kernels"}
 
 
 def test_staging_replaces_a_folder_whole(tmp_path):

@@ -1,4 +1,4 @@
-"""ColoDiff and its DDIM loop in idiomatic PyTorch, on the same weights: SDPA, and a transpose around temporal blocks."""
+"""ColoDiff and its DDIM loop in idiomatic PyTorch, on the same weights: SDPA, with transposes for temporal blocks."""
 
 from collections.abc import Callable
 from typing import Any

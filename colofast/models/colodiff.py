@@ -49,10 +49,11 @@ class ColoDiff(nn.Module):
         self.config = config
         self.gradient_checkpointing = False
         width, patch = config.width, config.patch_size
+        rows, cols = (side // patch for side in config.latent_size)
 
         self.patch_embed = nn.Linear(config.channels * patch**2, width)
         self.content_encoder = nn.Linear(config.channels * patch**2, width) if config.content_embed else None
-        self.register_buffer("pos_embed", position_table(*(side // patch for side in config.latent_size), width))
+        self.register_buffer("pos_embed", position_table(rows, cols, width))
         self.register_buffer("frame_embed", frame_table(config.frames, width))
         self.time_mlp = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
         self.prototypes = nn.ModuleList(nn.Embedding(null + 1, width) for null in config.null_labels)
@@ -64,6 +65,7 @@ class ColoDiff(nn.Module):
         self._initialise()
 
     def _initialise(self) -> None:
+        layer: Any
         for layer in self.modules():
             if layer in (self.modulation, self.head):
                 nn.init.zeros_(layer.weight)
@@ -119,6 +121,7 @@ class ColoDiff(nn.Module):
         condition = self.time_mlp(timestep_features(per_frame.to(device)).to(self.pos_embed.dtype))
         if labels is not None:
             labels = self._checked_labels(labels, len(timesteps)).to(device)
+        table: Any
         for attribute, table in enumerate(self.prototypes):
             condition = condition + (table.weight[-1] if labels is None else table(labels[:, attribute, None]))
         return condition[:, :, None]

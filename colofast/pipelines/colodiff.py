@@ -49,7 +49,7 @@ class ColoDiffPipeline:
         return self.model.pos_embed.dtype
 
     def to(self, device: str | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None) -> Self:
-        """Move in place. Between a CPU and a GPU, the dtype becomes the default there (fp32, fp16) unless one is given."""
+        """Move in place. Unless a dtype is given, a move to a GPU makes it fp16 and a move to the CPU fp32."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         device = self.device if device is None else torch.device(device)
@@ -129,7 +129,8 @@ class ColoDiffPipeline:
         if (frames, height, width) != trained:
             warnings.warn(
                 f"this model was trained on {trained[0]} frames of {trained[2]}x{trained[1]}, so expect poor video; "
-                f"fine-tune it with `colofast train colodiff VIDEOS --init MODEL --size {width}x{height} --frames {frames}`",
+                "fine-tune it with "
+                f"`colofast train colodiff VIDEOS --init MODEL --size {width}x{height} --frames {frames} -o RUN`",
                 stacklevel=4,
             )
         return shape

@@ -57,6 +57,6 @@ def plan_steps(count: int, sampler: str = "ddim", prediction: str = "noise") -> 
 
 
 def guided(conditional: Tensor, null: Tensor, scale: float, channels: int) -> Tensor:
-    """null + scale (conditional - null) in fp32. Channels past `channels` are a learned variance, and stay as they are."""
+    """null + scale (conditional - null) in fp32. A learned variance, past `channels`, stays as it is."""
     prediction = torch.lerp(null[:, :, :channels].float(), conditional[:, :, :channels].float(), scale)
     return torch.cat([prediction, conditional[:, :, channels:]], 2)

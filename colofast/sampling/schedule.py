@@ -26,7 +26,7 @@ def _weights(timesteps: Tensor, like: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class NoiseSchedule:
-    """`timesteps` are (batch,) or (batch, frames) indices, and `prediction` is what the model learns: "noise" or "v"."""
+    """`timesteps` are (batch,) or (batch, frames) indices; `prediction` is what the model learns: "noise" or "v"."""
 
     prediction: str = "noise"
 

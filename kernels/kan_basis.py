@@ -60,7 +60,7 @@ def _de_boor(
     terms = (tl.where(inside, 1.0, 0.0),)
     for order in tl.static_range(1, ORDER + 1):  # each basis of one order is shared out between two of the next
         carried = tl.zeros(x.shape, tl.float32)
-        raised = ()
+        raised = ()  # type: tuple[tl.tensor, ...]
         for n in tl.static_range(order):
             low, high = tl.load(knots_ptr - n), tl.load(knots_ptr + (order - n))
             share = terms[n] / tl.where(inside, high - low, 1.0)

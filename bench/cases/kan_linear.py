@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,9 @@ class Shape(NamedTuple):
         return f"rows={self.rows} width={self.width} G={self.grid_size}"
 
 
-BOTH = ("forward", "train")
-WORK: dict[Scale, list[tuple[Shape, tuple[str, ...]]]] = {
+Modes = tuple[Literal["forward", "train"], ...]
+BOTH: Modes = ("forward", "train")
+WORK: dict[Scale, list[tuple[Shape, Modes]]] = {
     "gpu": [
         (Shape(65536, 64), BOTH),
         (Shape(65536, 128), ("train",)),
@@ -122,13 +123,11 @@ def workloads(scale: Scale) -> Iterator[Workload]:
 def tuning_call(width: int, wanted: int | None, device: torch.device) -> Call:
     """The forward pass, and the gradient of the argument at `wanted` if any."""
     inputs = make_inputs(Shape(32768, width), torch.float16, device)
-    knots = KANLinear(width, 1).grid.to(device)
+    layer = partial(ops.kan_linear, grid=KANLinear(width, 1).grid.to(device))
     if wanted is None:
-        return op_call(partial(ops.kan_linear, grid=knots), inputs, "forward")
+        return op_call(layer, inputs, "forward")
     return op_call(
-        lambda leaf: ops.kan_linear(*inputs[:wanted], leaf, *inputs[wanted + 1 :], grid=knots),
-        [inputs[wanted]],
-        "train",
+        lambda leaf: layer(*[leaf if n == wanted else x for n, x in enumerate(inputs)]), [inputs[wanted]], "train"
     )
 
 

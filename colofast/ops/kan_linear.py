@@ -79,8 +79,8 @@ def _differentiable_gradients(
     # Fresh views: x may itself depend on these weights, and that path is not this op's to follow.
     views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
     dtype = torch.promote_types(views[0].dtype, views[1].dtype)  # they differ under autocast
-    x, base, spline, scaler = (view if view is None else view.to(dtype) for view in views)
-    y = kan_linear_ref(x, base, spline, scaler, grid, order)
+    x, base, spline = (view.to(dtype) for view in views[:3])
+    y = kan_linear_ref(x, base, spline, None if views[3] is None else views[3].to(dtype), grid, order)
     wanted = [view for view, need in zip(views, needed, strict=True) if need]
     gradients = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=True))
     return [next(gradients) if need else None for need in needed]

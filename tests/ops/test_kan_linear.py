@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.interpolate import BSpline
 from torch.autograd import forward_ad
 
 import colofast
@@ -75,6 +74,7 @@ def moved_knots(inputs, grid_size=5, order=3, device="cpu"):
 
 @pytest.mark.parametrize("order", [1, 2, 3, 5])
 def test_bases_match_scipy(order):
+    BSpline = pytest.importorskip("scipy.interpolate").BSpline
     grid, x = moved_knots(1, order=order).double(), torch.linspace(-4, 4, 101).double()
     elements = [BSpline.basis_element(knots, extrapolate=False) for knots in grid[0].unfold(0, order + 2, 1).numpy()]
     expected = torch.stack([torch.from_numpy(element(x.numpy())).nan_to_num() for element in elements], dim=-1)

@@ -42,13 +42,23 @@ def _timed_names(providers: Providers, only: Collection[str]) -> list[str]:
     return sorted(names, key=lambda name: name != "colofast")
 
 
+def _run_when_memory_allows(set_up: Callable[[], Call]) -> None:
+    for _ in range(3):  # other workers are warming up on the same GPU
+        with contextlib.suppress(torch.OutOfMemoryError):
+            set_up()()
+            return
+        release_memory()
+        time.sleep(3)
+    set_up()()
+
+
 def warm(workload: Workload, device: torch.device, only: Collection[str]) -> dict[str, float]:
     """Compile what the workload needs. Returns the seconds that each provider's first call took."""
     providers, seconds = _build(workload, device), {}
-    for name in _timed_names(providers, only):
+    for name in (name for name in _timed_names(providers, only) if name != "eager"):
         start = time.perf_counter()
         with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it
-            providers[name]()()
+            _run_when_memory_allows(providers[name])
             wait(device)
             seconds[name] = time.perf_counter() - start
         torch.cuda.empty_cache()
@@ -68,7 +78,7 @@ def _measure_provider(
     row: Row = {"error": relative_error(result, expected)}
     del result
     if not row["error"] <= (workload.tolerance or TOLERANCE[workload.dtype]):
-        return row | {"note": "its output does not match the reference"}
+        return row | {"note": f"its output is {row['error']:.2g} from the reference"}
 
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -18,13 +18,13 @@ from bench.workers import default_count, run_jobs
 
 
 @functools.cache
-def _workloads(scale: Scale) -> dict[tuple[str, ...], Workload]:
+def workloads_by_key(scale: Scale) -> dict[tuple[str, ...], Workload]:
     found = [workload for module in case_modules() for workload in module.workloads(scale)]
     return {workload.key: workload for workload in sorted(found, key=lambda workload: not workload.headline)}
 
 
 def _in_worker(stage: Callable[..., Any], scale: Scale, device: torch.device, only: list[str], key: Any) -> Any:
-    return stage(_workloads(scale)[key], device, only)
+    return stage(workloads_by_key(scale)[key], device, only)
 
 
 def _summary(rows: Sequence[Row]) -> str:
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     folder = options.results or (Path(tempfile.mkdtemp(prefix="colofast-bench-")) if partial_run else results.FOLDER)
     path = folder / f"{results.card(device)}.csv"
 
-    workloads = _workloads(scale)
+    workloads = workloads_by_key(scale)
     keys = [key for key in workloads if any(re.search(pattern, " ".join(key)) for pattern in options.patterns or [""])]
     if not keys:
         parser.error(f"nothing matches; the cases are {', '.join(sorted({key[0] for key in workloads}))}")

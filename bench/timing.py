@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bench.registry import Call
+from colofast.sampling.graphs import capturing
 
 SAMPLE_SECONDS = 0.5  # spent on a call that is timed whole, within the counts below
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 25
@@ -59,8 +60,7 @@ def time_whole(call: Call, device: torch.device) -> Timing:
 
 def capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
     """The graph of a call that has been warmed up on the current stream, and its result."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with capturing(torch.cuda.current_stream()) as graph:
         result = call()
     return graph, result
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import re
@@ -118,18 +119,13 @@ def main() -> None:
     chosen = {index: sweep for index, sweep in enumerate(_sweeps()) if re.search(options.pattern, sweep.kernel)}
     jobs = [(index, candidate) for index, sweep in chosen.items() for candidate in range(-1, len(sweep.candidates))]
 
-    trials: list[Trial] = []
     warm, measure = functools.partial(_try, False), functools.partial(_try, True)
-    for (index, candidate), _, trial in run_jobs(jobs, warm, measure, DEVICE, default_count(DEVICE), options.budget):
-        sweep = chosen[index]
-        if candidate < 0:
-            trials = []
-        if isinstance(trial, Trial):
-            trials.append(trial)
-        elif candidate < 0:
-            print(trial)
-        if candidate == len(sweep.candidates) - 1:
-            _record(path, sweep.kernel, trials, len(sweep.candidates) + 1)
+    outcomes = run_jobs(jobs, warm, measure, DEVICE, default_count(DEVICE), options.budget)
+    for index, group in itertools.groupby(outcomes, lambda outcome: outcome[0][0]):
+        trials = [trial for _, _, trial in group]
+        if failures := [trial for trial in trials if not isinstance(trial, Trial)]:
+            print(f"{chosen[index].kernel}: {len(failures)} failed, first with {str(failures[0])[-300:]}")
+        _record(path, chosen[index].kernel, [t for t in trials if t not in failures], len(chosen[index].candidates) + 1)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,12 @@ from bench import timing
 WARM_SHARE = 0.5  # of the time left, after which a round starts no more jobs
 STRAGGLER_SHARE = 0.75  # and after which it gives up on those still compiling
 LONGEST_JOB_SECONDS = 900
+LONGEST_ROUND_SECONDS = 1200  # so that a run with no budget saves results as it goes
+MOST_WORKERS = 14  # they share one GPU's memory
 
 
 def default_count(device: torch.device) -> int:
-    return max((os.cpu_count() or 2) - 2, 1) if device.type == "cuda" else 1
+    return min(max((os.cpu_count() or 2) - 2, 1), MOST_WORKERS) if device.type == "cuda" else 1
 
 
 def _serve(connection: Connection, device: torch.device) -> None:
@@ -41,7 +43,7 @@ def _serve(connection: Connection, device: torch.device) -> None:
             result = function(job)
         except Exception:
             result = RuntimeError(traceback.format_exc(limit=-3))
-        timing.wait(device)  # after a fault on the GPU this raises, and the worker is replaced
+        torch.rand(1, device=device).item()  # raises after a GPU fault or a broken capture, and the worker is replaced
         timing.release_memory()
         connection.send(result)
 
@@ -75,10 +77,11 @@ def _warm_round(
     pending: deque[Any], workers: list[_Worker], warm: Callable[[Any], Any], deadline: float
 ) -> list[tuple[Any, _Worker, Any]]:
     start = time.monotonic()
-    last_start, give_up = (start + share * (deadline - start) for share in (WARM_SHARE, STRAGGLER_SHARE))
+    span = min(deadline - start, LONGEST_ROUND_SECONDS)
+    last_start, give_up = (start + share * span for share in (WARM_SHARE, STRAGGLER_SHARE))
     order = {job: index for index, job in enumerate(pending)}
     busy: dict[_Worker, Any] = {}
-    warmed = []
+    warmed: list[tuple[Any, _Worker, Any]] = []
     while True:
         for worker in workers:
             if worker not in busy and pending and time.monotonic() < last_start:
@@ -86,11 +89,13 @@ def _warm_round(
                 worker.connection.send((warm, busy[worker]))
         if not busy:
             return sorted(warmed, key=lambda entry: order[entry[0]])
-        ready = wait([worker.connection for worker in busy], min(give_up - time.monotonic(), LONGEST_JOB_SECONDS))
+        ready = wait([worker.connection for worker in busy], give_up - time.monotonic())
         for worker in [worker for worker in busy if worker.connection in ready or not ready]:
             job, result = busy.pop(worker), worker.result(time.monotonic())
             if ready:
                 warmed.append((job, worker, result))
+            else:
+                print(f"{job}: still compiling when its time ran out", flush=True)
 
 
 def run_jobs(

@@ -27,7 +27,7 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import launch, precision_key, tuned
+from colofast.kernels.launch import describe, launch, precision_key, tuned
 
 
 @triton.jit
@@ -86,32 +86,36 @@ def _timestream_attention_bwd_kernel(
     v = load_tile(rows_of(v_view, batch, frame, position, head), live, DIM)
     dout = load_tile(rows_of(dout_view, batch, frame, position, head), live, DIM)
     if lam_ptr is not None:
-        embed = load_tile(rows_of(embed_view, batch, frame, position, head), live, DIM)
-        lam = load_tile(lam_ptr + head * DIM, live, DIM)
-        v = with_embedding(v, embed, lam)
+        embed_rows = rows_of(embed_view, batch, frame, position, head)
+        v = with_embedding(v, load_tile(embed_rows, live, DIM), load_tile(lam_ptr + head * DIM, live, DIM))
 
     weights, normaliser = _softmax(q, k, frames, BLOCK_F, SCALE, PRECISION)
     weights *= normaliser
     dweights = row_products(dout, v, PRECISION)
-    dscores = weights * (dweights - tl.sum(weights * dweights, 1)[:, None]) * SCALE
+    dscores = (weights * (dweights - tl.sum(weights * dweights, 1)[:, None]) * SCALE).to(q[0].dtype)
+    weights = weights.to(q[0].dtype)
     zeros = zeros_tile(HEADS * BLOCK_F, DIM)
 
-    dv = add_weighted_rows(zeros, tl.trans(weights.to(q[0].dtype)), dout, PRECISION)
+    dq = add_weighted_rows(zeros, dscores, k, PRECISION)
+    store_tile(rows_of(dq_view, batch, frame, position, head), live, dq, DIM)
+    dk = add_weighted_rows(zeros, tl.trans(dscores), q, PRECISION)
+    store_tile(rows_of(dk_view, batch, frame, position, head), live, dk, DIM)
+    dv = add_weighted_rows(zeros, tl.trans(weights), dout, PRECISION)
     store_tile(rows_of(dv_view, batch, frame, position, head), live, dv, DIM)
     if lam_ptr is not None:
-        store_tile(rows_of(dembed_view, batch, frame, position, head), live, product(dv, lam), DIM)
+        # Read again, from cache: holding them would cost registers, and so programs in flight.
+        embed = load_tile(embed_rows, live, DIM)
+        dembed = product(dv, load_tile(lam_ptr + head * DIM, live, DIM))
+        store_tile(rows_of(dembed_view, batch, frame, position, head), live, dembed, DIM)
         own = tl.program_id(0) % tl.cdiv(heads, HEADS) * HEADS + tl.arange(0, HEADS)
         first = (batch * positions + position).to(tl.int64) * heads
         store_head_sums(dlam_ptr + (first + own) * DIM, own < heads, product(dv, embed), DIM)
-    dq = add_weighted_rows(zeros, dscores, k, PRECISION)
-    store_tile(rows_of(dq_view, batch, frame, position, head), live, dq, DIM)
-    dk = add_weighted_rows(zeros, tl.trans(dscores.to(q[0].dtype)), q, PRECISION)
-    store_tile(rows_of(dk_view, batch, frame, position, head), live, dk, DIM)
 
 
 def fits_one_tile(q: Tensor) -> bool:
-    # fp32 operands take twice the registers and shared memory.
-    return q.shape[1] <= (32 if q.dtype == torch.float32 else 64)
+    # 64 rows spill registers unless the products read their operands from shared memory: half precision on sm_90.
+    roomy = q.dtype != torch.float32 and not describe(q.device).architecture.startswith(("sm_8", "sm_12"))
+    return q.shape[1] <= (64 if roomy else 32)
 
 
 def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:

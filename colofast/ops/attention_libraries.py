@@ -19,8 +19,10 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from xformers.ops import memory_efficient_attention
 
-    # Its kernels want dense channels, and flash-attn's wrapper arranges that by itself.
-    return memory_efficient_attention(*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)))
+    def aligned(x: Tensor) -> Tensor:  # its kernels want dense channels and 16-byte rows
+        return x if x.stride(-1) == 1 and all(stride % 8 == 0 for stride in x.stride()[:-1]) else x.contiguous()
+
+    return memory_efficient_attention(aligned(q), aligned(k), aligned(v))
 
 
 LIBRARIES: dict[str, Attention] = {"flash-attn": _flash_attn, "xformers": _xformers}
@@ -46,7 +48,7 @@ def obstacle(name: str, q: Tensor) -> str | None:
         return f"it needs CUDA tensors, and got {q.device}"
     if q.dtype not in (torch.float16, torch.bfloat16) and (name, q.dtype) != ("xformers", torch.float32):
         return f"it does not take {q.dtype}"
-    if name == "flash-attn" and capability(q.device) < (8, 0):
+    if (name == "flash-attn" or q.dtype == torch.bfloat16) and capability(q.device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 or later"
     if q.shape[-1] % 8 or q.shape[-1] > 256:
         return f"it takes head dims that are multiples of 8 up to 256, not {q.shape[-1]}"

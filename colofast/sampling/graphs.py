@@ -1,8 +1,10 @@
 """Replaying a module's forward pass from CUDA graphs, without ever replaying a stale one."""
 
 import functools
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +30,33 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextmanager
+def capturing(stream: torch.cuda.Stream, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+    """`torch.cuda.graph`, made safe against the end of other graphs' lives."""
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # collecting an old graph would invalidate this capture
+    # Destroying a graph frees its stream's cuBLAS workspace under any other graph that uses it (pytorch#193402).
+    # Clearing on both sides, as torch.compile does, puts this graph's workspace in its own pool.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield graph
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()
+
+
 def _fingerprint(module: nn.Module) -> list[Hashable] | None:
     """What a graph freezes of `module`: its layers, and where their tensors are. None if it must not be captured."""
-    found: list[Hashable] = []
+    found: list[Any] = []
     layers = [module]
     for layer in layers:  # grows as it goes; several times faster than Module.modules(), and this runs on each call
         hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
         if hooked or not type(layer).__module__.startswith(TRACEABLE_PACKAGES):
             return None
-        found.append((type(layer), getattr(layer, "use_tiling", None)))  # diffusers' enable_tiling changes the result
+        # The last two are switches of diffusers' that change the result.
+        found.append((type(layer), vars(layer).get("use_tiling"), id(vars(layer).get("processor"))))
         tensors = (*layer._parameters.values(), *layer._buffers.values())
         found += [(x.data_ptr(), x.dtype, x.stride()) for x in tensors if x is not None]
         layers += [child for child in layer._modules.values() if child is not None]
@@ -94,14 +114,10 @@ class GraphCache:
         # Inference tensors could not be written to outside inference mode, so the static ones are ordinary.
         with torch.inference_mode(False), torch.no_grad():
             static = [x.clone() for x in inputs]
-            stream = _capture_stream(inputs[0].device)
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                module(*static)  # compiles kernels and makes this stream's cuBLAS workspace, outside the graph
+            module(*static)  # compiles kernels and makes library handles, neither of which can be captured
             # Graphs run one at a time and their outputs are copied at once, so they can share their memory.
             pool = next((capture.graph.pool() for capture in self._graphs.values()), None)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with capturing(_capture_stream(inputs[0].device), pool) as graph:
                 output = module(*static)
         self.captures += 1
         return _Capture(graph, static, output)

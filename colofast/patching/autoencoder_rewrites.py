@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast.ops.backend import capability
+
 _FLASH_HEAD_DIM = 256  # the widest head that SDPA's flash and cuDNN kernels take
 _QUERY_BLOCK = 8192  # keeps the scores about as large as the decoder's last activations, at any image size
 
@@ -15,7 +17,8 @@ def upsample_conv(x: Tensor, weight: Tensor) -> Tensor:
     copies of the kernel. That is a stride-2 transposed convolution.
     """
     flipped = weight.transpose(0, 1).contiguous(memory_format=torch.channels_last).flip(2, 3)
-    spread = F.avg_pool2d(flipped, 2, stride=1, padding=1, divisor_override=1)  # (in, out, 4, 4)
+    # Padded apart: CUDA's pooling has a wrong gradient for channels-last input with padding (pytorch#188344).
+    spread = F.avg_pool2d(F.pad(flipped, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)  # (in, out, 4, 4)
     return F.conv_transpose2d(x, spread, stride=2, padding=1)
 
 
@@ -43,9 +46,10 @@ def wide_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     At that width the scores are cheap to store beside the products that make and use them, so inference on a GPU
     takes two cuBLAS calls where SDPA has only its slowest fused kernel. Scores stay fp32: they can overflow fp16.
     """
-    half = q.dtype in (torch.float16, torch.bfloat16)
+    # cuBLAS refuses fp32 scores from fp16 under fp16 accumulation, and from bf16 before compute capability 8.0.
+    half = q.dtype in (torch.float16, torch.bfloat16) and not torch.backends.cuda.matmul.allow_fp16_accumulation
     trains = q.requires_grad or k.requires_grad or v.requires_grad
-    if not (q.is_cuda and half and q.shape[-1] > _FLASH_HEAD_DIM) or trains:
+    if not (q.is_cuda and half and capability(q.device) >= (8, 0) and q.shape[-1] > _FLASH_HEAD_DIM) or trains:
         return F.scaled_dot_product_attention(q, k, v)
     keys, values, blocks = k.flatten(0, 1).mT, v.flatten(0, 1), []
     for queries in (q * q.shape[-1] ** -0.5).flatten(0, 1).split(_QUERY_BLOCK, dim=1):

@@ -64,7 +64,7 @@ def generate(
         progress=not quiet,
     )
     details = " ".join(f"{name}={value}" for name, value in labels.items())
-    details += f" seed={seed} steps={steps} guidance={guidance:g} sampler={sampler}"
+    details += f" seed={seed} clips={clips} steps={steps} guidance={guidance:g} sampler={sampler}"
     written = save_clips(result.frames, output, fps=fps or result.fps, details=details.strip(), overwrite=overwrite)
     say(f"Wrote {name_some([str(path) for path in written])} (seed {seed})")
 

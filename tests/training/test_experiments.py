@@ -29,19 +29,29 @@ def polypgen(shared):
 
 
 def test_loss_falls_on_polypgen_and_each_label_gives_a_clip(polypgen, tmp_path):
-    options = "--preset tiny --size 64x64 --steps 1500 --batch-size 4 --learning-rate 1e-3 --save-every 250"
-    run("train colodiff", polypgen, options, "--cache", tmp_path / "cache", "-o", tmp_path / "run")
-    log = list(csv.DictReader((tmp_path / "run" / "log.csv").read_text().splitlines()))
-    first, last = float(log[0]["loss"]), float(log[-1]["loss"])
-    print(f"loss {first:.3f} -> {last:.3f}")
-    assert last < first / 2
-    for label in CLIPS:
-        for name in (f"{label}.mp4", f"{label}.png"):
-            run("generate --model", tmp_path / "run", f"--label {label} --seed 1 -o", tmp_path / name)
-        frames = np.stack(list(read_frames(tmp_path / f"{label}.mp4")))
+    def train(name, options):
+        common = "--preset tiny --size 64x64 --batch-size 4 --cache"
+        run("train colodiff", polypgen, options, common, tmp_path / "cache", "-o", tmp_path / name)
+        last = list(csv.DictReader((tmp_path / name / "log.csv").read_text().splitlines()))[-1]
+        print(name, last)
+        return float(last["loss"]), float(last["held_out_loss"])
+
+    def mean_colour(model, label):
+        path = tmp_path / f"{model}_{label}.mp4"
+        run("generate --model", tmp_path / model, f"--label {label} --seed 1 -o", path)
+        frames = np.stack(list(read_frames(path)))
         assert frames.shape == (16, 64, 64, 3)
-        red, _, blue = frames.mean((0, 1, 2))
-        assert red > 1.2 * blue  # mucosa, where an untrained model gives a muddy grey
+        return frames.mean((0, 1, 2))
+
+    before = train("untrained", "--steps 50 --learning-rate 0")
+    after = train("trained", "--steps 1500 --learning-rate 1e-3")
+    assert after[0] < before[0] / 2
+    assert after[1] < before[1]
+    for label in CLIPS:
+        real = np.mean([next(read_frames(clip)).mean((0, 1)) for clip in (polypgen / label).iterdir()], axis=0)
+        errors = [np.ptp(mean_colour(model, label) - real) for model in ("untrained", "trained")]  # hue, not brightness
+        print(label, "colour cast", errors)
+        assert errors[1] < errors[0]
 
 
 def test_model_overfitted_on_one_clip_per_label_gives_each_back(polypgen, tmp_path):

@@ -123,7 +123,9 @@ def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
     block = max(triton.next_power_of_2(frames), 4)
     rows = max(block, 16)
     warps = rows // 16 * (2 if dim > 64 else 1) * (4 if q.dtype == torch.float32 else 1)
-    default = {"HEADS": rows // block, "num_warps": warps}
+    default = {"HEADS": rows // block, "num_warps": min(warps, 8)}
+    if q.dtype == torch.float32 or dim < 64:
+        default["maxnreg"] = 255  # left to itself, ptxas picks a lower limit for these and spills to meet it
     config = tuned(name, f"{precision_key(q.dtype)} dim={dim} frames={block}", default, q.device)
     grid = (batch * positions * triton.cdiv(heads, config["HEADS"]) * (frames > 0),)
     launch(kernel, grid, q.device, *args, frames, positions, heads, BLOCK_F=block, **head_constants(q), **config)

@@ -167,7 +167,8 @@ def _config(name: str, q: Tensor) -> Config:
     """BLOCK is the rows that a program owns, and STEP the rows of the other side that it takes at a time."""
     length, dim = q.shape[1], q.shape[4]
     if q.dtype == torch.float32:
-        default = {"BLOCK": 32, "STEP": 16, "num_warps": 8, "num_stages": 1}
+        # Left to itself, ptxas picks a low register limit for these and spills to meet it.
+        default = {"BLOCK": 32 if dim <= 80 else 16, "STEP": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
     else:
         step = 64 if name.endswith("fwd") and dim <= 80 else 32
         default = {"BLOCK": 64, "STEP": step, "num_warps": 4 if dim <= 80 else 8, "num_stages": 2}

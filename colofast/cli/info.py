@@ -9,8 +9,8 @@ from colofast.cli.terminal import printable
 _PACKAGES = ("torch", "triton", "diffusers", "accelerate", "av", "flash-attn", "xformers")
 # Where this release's tests have run each back end.
 _TESTED_ON = {
-    "torch": "tested on a CPU and an H100",
-    "triton": "tested on an H100",
+    "torch": "tested on a CPU",
+    "triton": "interpreted and compiled, but never run on a GPU",
     "native": "tested on a CPU",
     "flash-attn": "never run on a GPU",
     "xformers": "never run on a GPU",

@@ -47,11 +47,13 @@ class FrameCodec(nn.Module):
     def load(cls, name: str | Path = DEFAULT_VAE) -> Self:
         from diffusers import AutoencoderKL
 
-        name = str(Path(name).resolve() if Path(name).is_dir() else name)
+        is_folder = Path(name).is_dir()
+        name = str(Path(name).resolve() if is_folder else name)
         try:
             vae, found = AutoencoderKL.from_pretrained(name, use_safetensors=True, output_loading_info=True)
         except (OSError, ValueError, RuntimeError) as error:
-            raise ValueError(f"cannot load the VAE {name}: {first_line(error)}") from error
+            cause = "" if is_folder else "it is no folder here, and could not be downloaded: "
+            raise ValueError(f"cannot load the VAE {name}: {cause}{first_line(error)}") from error
         if found["missing_keys"]:
             raise ValueError(f"cannot load the VAE {name}: it lacks {sorted(found['missing_keys'])[0]}")
         return cls(vae, name)

@@ -24,7 +24,7 @@ def _config(weights: Mapping[str, Tensor], heads: int | None) -> ColoDiffConfig:
     width, channels, patch, _ = weights["x_embedder.proj.weight"].shape
     if heads is None and width not in HEADS_BY_WIDTH:
         raise ValueError(
-            f"it does not store its number of heads, and width {width} is not a released one; give num_heads"
+            f"it does not store its number of heads, and width {width} is unusual; give num_heads (--num-heads)"
         )
     side = math.isqrt(weights["pos_embed"].shape[-2]) * patch
     table = weights.get("y_embedder.embedding_table.weight")

@@ -12,7 +12,7 @@ from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose,
 if HAS_TRITON:
     from colofast.kernels.modulated_norm import modulated_norm_bwd, modulated_norm_fwd
 
-MAX_WIDTH = 8192  # a row stays in one program's registers
+MAX_WIDTH = 4096  # a row and its three running sums stay in one program's registers
 
 
 def modulated_norm_ref(

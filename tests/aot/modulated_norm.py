@@ -18,6 +18,6 @@ def cases(full):
     half, autocast, single = (torch.float16,) * 2, (torch.float32, torch.bfloat16), (torch.float32,) * 2
     settings = [(1024, *half, True), (1152, *autocast, True)]
     if full:
-        widths = (384, 768, 1024, 1152, 4096, 8192)
+        widths = (384, 768, 1024, 1152, 4096)
         settings = [(w, *dtypes, b) for w in widths for dtypes in (half, autocast, single) for b in (True, False)]
     return [Case(str(setting), partial(run, *setting)) for setting in settings]

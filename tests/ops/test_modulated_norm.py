@@ -93,8 +93,8 @@ def test_bad_input():
         modulated_norm(x, shift[:, 0], scale)
     with pytest.raises(ValueError, match="x and branch must have the same shape"):
         modulated_norm(x, shift, scale, branch[:1], gate)
-    with colofast.backend("triton"), pytest.raises(ValueError, match="widths up to 8192"):
-        modulated_norm(*make((1, 1, 8200), "cpu"))
+    with colofast.backend("triton"), pytest.raises(ValueError, match="widths up to 4096"):
+        modulated_norm(*make((1, 1, 4100), "cpu"))
 
 
 @pytest.mark.gpu

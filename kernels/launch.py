@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 Config = dict[str, int]
+# For kernels where ptxas, left to itself, picks a low register limit and then spills to meet it.
+ALL_REGISTERS: Config = {"maxnreg": 255}
 CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
 
 
@@ -58,4 +60,4 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     """Run `kernel` on the GPU that holds its tensors, which need not be the current one. An empty grid does nothing."""
     if 0 not in grid:
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            kernel[grid](*args, **meta)
+            kernel[grid](*args, enable_fp_fusion=True, **meta)  # Triton 3.9 warns that its default will change

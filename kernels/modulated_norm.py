@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import describe, launch, tuned
+from colofast.kernels.launch import ALL_REGISTERS, describe, launch, tuned
 
 
 @triton.jit
@@ -120,6 +120,8 @@ def modulated_norm_bwd(
     groups, rows, width = residual.shape
     block = triton.next_power_of_2(width)
     default = {"num_warps": min(max(block // 256, 1), 16), "STAGES": 1, "programs_per_sm": 4}
+    if branch is None and block <= 1024:
+        default |= ALL_REGISTERS
     config = tuned("modulated_norm_bwd", f"block={block}", default, residual.device)
     programs = config.pop("programs_per_sm") * describe(residual.device).multiprocessors
     chunk_rows = max(triton.cdiv(rows, max(programs // max(groups, 1), 1)), 4)

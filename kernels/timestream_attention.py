@@ -27,7 +27,7 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import describe, launch, precision_key, tuned
+from colofast.kernels.launch import ALL_REGISTERS, describe, launch, precision_key, tuned
 
 
 @triton.jit
@@ -113,9 +113,11 @@ def _timestream_attention_bwd_kernel(
 
 
 def fits_one_tile(q: Tensor) -> bool:
-    # 64 rows spill registers unless the products read their operands from shared memory: half precision on sm_90.
-    roomy = q.dtype != torch.float32 and not describe(q.device).architecture.startswith(("sm_8", "sm_12"))
-    return q.shape[1] <= (64 if roomy else 32)
+    """Whether the sequence is short enough for these kernels not to spill registers."""
+    if q.dtype == torch.float32:
+        return q.shape[1] <= (32 if q.shape[4] <= 80 else 16)
+    # From sm_90, data-centre GPUs multiply operands that are still in shared memory.
+    return q.shape[1] <= (32 if describe(q.device).architecture.startswith(("sm_8", "sm_12")) else 64)
 
 
 def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
@@ -125,7 +127,7 @@ def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
     warps = rows // 16 * (2 if dim > 64 else 1) * (4 if q.dtype == torch.float32 else 1)
     default = {"HEADS": rows // block, "num_warps": min(warps, 8)}
     if q.dtype == torch.float32 or dim < 64:
-        default["maxnreg"] = 255  # left to itself, ptxas picks a lower limit for these and spills to meet it
+        default |= ALL_REGISTERS
     config = tuned(name, f"{precision_key(q.dtype)} dim={dim} frames={block}", default, q.device)
     grid = (batch * positions * triton.cdiv(heads, config["HEADS"]) * (frames > 0),)
     launch(kernel, grid, q.device, *args, frames, positions, heads, BLOCK_F=block, **head_constants(q), **config)

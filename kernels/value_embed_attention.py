@@ -26,7 +26,7 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import Config, launch, precision_key, tuned
+from colofast.kernels.launch import ALL_REGISTERS, Config, launch, precision_key, tuned
 
 
 @triton.jit
@@ -167,11 +167,12 @@ def _config(name: str, q: Tensor) -> Config:
     """BLOCK is the rows that a program owns, and STEP the rows of the other side that it takes at a time."""
     length, dim = q.shape[1], q.shape[4]
     if q.dtype == torch.float32:
-        # Left to itself, ptxas picks a low register limit for these and spills to meet it.
-        default = {"BLOCK": 32 if dim <= 80 else 16, "STEP": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
+        default = {"BLOCK": 32 if dim <= 80 else 16, "STEP": 16, "num_warps": 8, "num_stages": 1}
     else:
         step = 64 if name.endswith("fwd") and dim <= 80 else 32
         default = {"BLOCK": 64, "STEP": step, "num_warps": 4 if dim <= 80 else 8, "num_stages": 2}
+    if q.dtype == torch.float32 or dim > 80:
+        default |= ALL_REGISTERS
     key = f"{precision_key(q.dtype)} dim={dim} {'short' if length <= 512 else 'long'}"
     return tuned(name, key, default, q.device)
 

@@ -31,6 +31,16 @@ def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
+@pytest.fixture
+def graph_device(device, monkeypatch):
+    """Where `GraphCache` captures: the GPU, or the CPU under an emulation of CUDA graphs."""
+    if not HAS_GPU:
+        from tests.emulated_graphs import emulate
+
+        emulate(monkeypatch)
+    return device
+
+
 @pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def dtype(request):
     return getattr(torch, request.param)

@@ -147,7 +147,8 @@ class ColoDiff(nn.Module):
                 f"and got {labels.dtype} {tuple(labels.shape)}"
             )
         # Reading values back from a GPU would stall it, and its embedding kernel checks them anyway.
-        if table.is_cpu and not torch.compiler.is_compiling() and ((table < 0) | (table > torch.tensor(nulls))).any():
+        rows = table.tolist() if table.is_cpu and not torch.compiler.is_compiling() else []
+        if any(not 0 <= index <= null for row in rows for index, null in zip(row, nulls, strict=True)):
             raise ValueError(
                 f"labels must be from 0 up to the null index of each attribute, {nulls}, not {labels.tolist()}"
             )

@@ -47,6 +47,10 @@ def capturing(stream: torch.cuda.Stream, pool: Any = None) -> Iterator[torch.cud
             gc.enable()
 
 
+def _on_gpu(module: nn.Module) -> bool:
+    return next(module.parameters()).is_cuda
+
+
 def _fingerprint(module: nn.Module) -> list[Hashable] | None:
     """What a graph freezes of `module`: its layers, and where their tensors are. None if it must not be captured."""
     found: list[Any] = []
@@ -89,7 +93,7 @@ class GraphCache:
 
         Off a GPU, or where a layer has hooks or is not ours to reason about, that is the module itself.
         """
-        state = _fingerprint(module) if next(module.parameters()).is_cuda else None
+        state = _fingerprint(module) if _on_gpu(module) else None
         if state != self._state:
             self.clear()
             self._state = state

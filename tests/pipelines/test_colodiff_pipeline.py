@@ -124,8 +124,7 @@ def test_half_precision_graphs_match_the_cpu(pipe):
     assert np.abs(actual.frames.astype(int) - expected.frames).mean() < 1
 
 
-@pytest.mark.gpu
-def test_new_values_need_no_capture_and_are_never_stale(pipe):
+def test_new_values_need_no_capture_and_are_never_stale(pipe, graph_device):
     def check(captures, **options):
         pipe.cuda_graphs = True
         frames = sample(pipe, **options).frames
@@ -134,7 +133,7 @@ def test_new_values_need_no_capture_and_are_never_stale(pipe):
         assert (pipe.model_graphs.captures, pipe.decoder_graphs.captures) == (captures, 1)
         return frames
 
-    pipe.to("cuda")
+    pipe.to(graph_device)
     first = check(1)
     kept = first.copy()
     others = [check(1, label="nbi"), check(1, seed=5), check(1, num_inference_steps=7, sampler="ancestral")]

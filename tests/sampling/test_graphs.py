@@ -1,6 +1,5 @@
 import copy
 
-import pytest
 import torch
 
 import colofast
@@ -35,13 +34,12 @@ def test_on_a_cpu_the_module_runs_itself():
     assert GraphCache().bind(model) is model
 
 
-@pytest.mark.gpu
 @torch.no_grad()
-def test_replays_are_never_stale(device):
-    model, cache = random_model().to(device).half(), GraphCache()
+def test_replays_are_never_stale(graph_device):
+    model, cache = random_model().to(graph_device).half(), GraphCache()
 
     def check(expected_captures):
-        inputs = random_inputs(device)
+        inputs = random_inputs(graph_device)
         result = cache.bind(model)(*inputs)
         torch.testing.assert_close(result, model(*inputs), rtol=0, atol=0)
         assert cache.captures == expected_captures
@@ -64,12 +62,11 @@ def test_replays_are_never_stale(device):
     assert len(copy.deepcopy(cache)) == 0
 
 
-@pytest.mark.gpu
 @torch.no_grad()
-def test_the_least_recently_used_graph_goes(device):
-    model, cache = random_model().to(device).half(), GraphCache(capacity=2)
+def test_the_least_recently_used_graph_goes(graph_device):
+    model, cache = random_model().to(graph_device).half(), GraphCache(capacity=2)
     for batch, captures in (1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4):
-        inputs = random_inputs(device, batch)
+        inputs = random_inputs(graph_device, batch)
         torch.testing.assert_close(cache.bind(model)(*inputs), model(*inputs), rtol=0, atol=0)
         assert cache.captures == captures
     assert len(cache) == 2

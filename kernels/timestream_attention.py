@@ -124,7 +124,8 @@ def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
     batch, frames, positions, heads, dim = q.shape
     block = max(triton.next_power_of_2(frames), 4)
     rows = max(block, 16)
-    warps = rows // 16 * (2 if dim > 64 else 1) * (4 if q.dtype == torch.float32 else 1)
+    # One warp for each 16 rows, which is one tensor-core tile; more only where registers would run out.
+    warps = rows // 16 * (2 if dim > 80 else 1) * (4 if q.dtype == torch.float32 else 1)
     default = {"HEADS": rows // block, "num_warps": min(warps, 8)}
     if q.dtype == torch.float32 or dim < 64:
         default |= ALL_REGISTERS

@@ -45,8 +45,11 @@ def attention_ref(
     return _through(library, q, k, v)
 
 
-def _kernels_are_fastest(q: Tensor, training: bool) -> bool:
-    """Where the fused kernels beat an add followed by SDPA; docs/attention.md has the measurements."""
+def _prefers_fused(q: Tensor) -> bool:
+    """Short sequences are bound by memory, where fusing wins, and several positions would cost SDPA copies.
+
+    Long ones are bound by arithmetic, which cuDNN does at least as well. See the `colofast-triton` benchmark rows.
+    """
     length = q.shape[1]
     if q.dtype == torch.float32:
         return length <= 32
@@ -94,7 +97,7 @@ def _attend(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None
         return attention_ref(q, k, v, embed, lam)
     if chosen != "triton":
         return attention_ref(q, k, v, embed, lam, attention_libraries.LIBRARIES[chosen])
-    if forced == "triton" or _kernels_are_fastest(q, q.requires_grad):
+    if forced == "triton" or _prefers_fused(q):
         return attention_triton.attend(qkv, embed, lam)
     return _through(_sdpa, q, k, v if embed is None else attention_triton.add_embedding(v, embed, lam))
 

@@ -251,7 +251,7 @@ def test_info_says_what_is_missing_and_what_never_ran(capsys, monkeypatch):
     text = capsys.readouterr().out
     for row in (f"colofast +{colofast.__version__}", "torch +ready", "native +unavailable: no compiler"):
         assert re.search(row, text)
-    assert re.findall(r"(\S+) .*never run on a GPU", text) == ["flash-attn", "xformers"]
+    assert re.findall(r"(\S+) .*never run on a GPU", text) == ["triton", "flash-attn", "xformers"]
 
 
 @pytest.mark.parametrize(("text", "size"), [("640x512", (512, 640)), ("640 × 512", (512, 640)), ("64", (64, 64))])

@@ -17,6 +17,7 @@ HEADLINE = (
     ("train_colodiff", "", "train"),
     ("timestream_attention", "B=1 F=16 P=1280 heads=16 dim=64 embed", "forward"),
     ("value_embed_attention", "B=64 N=256 heads=16 dim=64 embed", "forward"),
+    ("kan_linear", "width=320", "forward"),
     ("kan_linear", "width=320", "train"),
 )
 PLOTTED = ("timestream_attention", "value_embed_attention", "kan_linear", "sat_mask", "patched_latte")

@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.registry import Call, Providers, Scale, Workload
-from bench.rivals.autoencoder import random_vae
+from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
 from bench.rivals.colodiff import PlainColoDiff, ddim, graphed
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.pipelines import ColoDiffPipeline
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 
 PROVIDERS = ("colofast", "eager", "compiled")
-DECODER_FLOPS_PER_PIXEL = 43e12 / (16 * 512 * 640)
 DECODED_PIXELS = 8 * 640 * 512  # at a time, by the rivals
 # scale -> preset, frames, steps, the training batch, and (width, height) by case
 SETTINGS: dict[Scale, tuple[str, int, int, int, dict[str, tuple[int, int]]]] = {

@@ -8,11 +8,10 @@ from torch import Tensor
 
 import colofast
 from bench.registry import Call, Providers, Scale, Workload
-from bench.rivals.autoencoder import random_vae
+from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
 
 SIZES: dict[Scale, tuple[int, int, int]] = {"gpu": (16, 512, 640), "cpu": (1, 512, 640), "small": (2, 32, 40)}
 CHUNK = 8  # frames decoded at a time, by every provider
-FLOPS_PER_PIXEL = 43e12 / (16 * 512 * 640)  # of the decoder as diffusers writes it, at 640x512
 
 
 def decoding(provider: str, latents: Tensor, small: bool) -> Call:
@@ -42,7 +41,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         dtype,
         "forward",
         partial(build, scale, dtype),
-        flops=0 if scale == "small" else FLOPS_PER_PIXEL * frames * height * width,
+        flops=0 if scale == "small" else DECODER_FLOPS_PER_PIXEL * frames * height * width,
         headline=True,
         tolerance=1e-2 if scale == "gpu" else 1e-3,  # thirty layers of rounding, in eager's result as well
     )

@@ -3,6 +3,8 @@
 import torch
 from diffusers import AutoencoderKL
 
+DECODER_FLOPS_PER_PIXEL = 43e12 / (16 * 512 * 640)  # as diffusers writes it, at 640x512
+
 
 def random_vae(small: bool) -> AutoencoderKL:
     """The architecture of ``stabilityai/sd-vae-ft-mse`` in fp32 on the CPU, frozen, with the same weights every time.

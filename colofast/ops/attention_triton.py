@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, dense, triton_obstacle
 
 if HAS_TRITON:
     from colofast.kernels.add_embedding import add_embedding_bwd, add_embedding_fwd
@@ -34,16 +34,12 @@ def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [x for x in tensors if x is not None]
 
 
-def _dense(lam: Tensor | None) -> Tensor | None:
-    return None if lam is None else lam.contiguous()
-
-
 @torch.library.custom_op("colofast::attention", mutates_args=())
 def _forward(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
     q, k, v = unpack(_present(q, k, v))
     if fits_one_tile(q):
-        return [timestream_attention_fwd(q, k, v, embed, _dense(lam))]
-    return list(value_embed_attention_fwd(q, k, v, embed, _dense(lam)))
+        return [timestream_attention_fwd(q, k, v, embed, dense(lam))]
+    return list(value_embed_attention_fwd(q, k, v, embed, dense(lam)))
 
 
 @_forward.register_fake
@@ -61,7 +57,7 @@ def _backward(
     dqkv = [x.new_empty(x.shape) for x in qkv]
     dembed = None if embed is None else embed.new_empty(embed.shape)
     launcher: Any = value_embed_attention_bwd if results else timestream_attention_bwd
-    dlam = launcher(dout, *unpack(qkv), embed, _dense(lam), *unpack(dqkv), dembed, *results)
+    dlam = launcher(dout, *unpack(qkv), embed, dense(lam), *unpack(dqkv), dembed, *results)
     return _present(*dqkv, dembed, None if lam is None else dlam.sum(0).to(lam.dtype))
 
 

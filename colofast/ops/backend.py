@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,6 +83,11 @@ def check_alike(attribute: str, **tensors: Tensor | None) -> None:
     for name, value in found[1:]:
         if value != expected:
             raise ValueError(f"{first} and {name} must have the same {attribute}, and got {expected} and {value}")
+
+
+def dense(x: Tensor | None) -> Any:
+    """An optional tensor made contiguous, for a kernel that takes no strides."""
+    return None if x is None else x.contiguous()
 
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, compute_dtype, dense, triton_obstacle
 
 if HAS_TRITON:
     from colofast.kernels.modulated_norm import modulated_norm_bwd, modulated_norm_fwd
@@ -23,10 +23,6 @@ def modulated_norm_ref(
     return x, torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale).to(compute_dtype(x))
 
 
-def _dense(x: Tensor | None) -> Any:
-    return None if x is None else x.contiguous()
-
-
 def _dense_rows(x: Tensor | None) -> Any:
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
@@ -36,7 +32,7 @@ def _forward(
     x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype
 ) -> list[Tensor]:
     return modulated_norm_fwd(
-        _dense(x), _dense_rows(shift), _dense_rows(scale), _dense(branch), _dense_rows(gate), eps, dtype
+        dense(x), _dense_rows(shift), _dense_rows(scale), dense(branch), _dense_rows(gate), eps, dtype
     )
 
 
@@ -52,9 +48,9 @@ def _(
 def _backward(
     grads: list[Tensor], residual: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float
 ) -> list[Tensor]:
-    dresidual = None if branch is None else _dense(grads[1])
+    dresidual = None if branch is None else dense(grads[1])
     return modulated_norm_bwd(
-        _dense(grads[0]), dresidual, _dense(residual), _dense_rows(scale), _dense(branch), _dense_rows(gate), eps
+        dense(grads[0]), dresidual, dense(residual), _dense_rows(scale), dense(branch), _dense_rows(gate), eps
     )
 
 

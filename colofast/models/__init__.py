@@ -1,7 +1,18 @@
 """The generators, their configurations, and their checkpoints."""
 
-from colofast.models.codec import DEFAULT_VAE, FrameCodec, latent_size
+from colofast.models.codec import DEFAULT_VAE, FrameCodec, PixelCodec, latent_size
 from colofast.models.colodiff import ColoDiff
 from colofast.models.colodiff_config import ColoDiffConfig
+from colofast.models.endogen import EndoGen
+from colofast.models.endogen_config import EndoGenConfig
 
-__all__ = ["DEFAULT_VAE", "ColoDiff", "ColoDiffConfig", "FrameCodec", "latent_size"]
+__all__ = [
+    "DEFAULT_VAE",
+    "ColoDiff",
+    "ColoDiffConfig",
+    "EndoGen",
+    "EndoGenConfig",
+    "FrameCodec",
+    "PixelCodec",
+    "latent_size",
+]

@@ -11,7 +11,10 @@ from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
 from colofast.ops.modulated_norm import modulated_norm
 from colofast.ops.residual_add import residual_add
+from colofast.ops.rms_norm import rms_norm
+from colofast.ops.rope import rope
 from colofast.ops.sat_mask import sat_mask, sat_rates
+from colofast.ops.swiglu_mlp import swiglu_mlp
 from colofast.ops.to_uint8_frames import to_uint8_frames
 
 __all__ = [
@@ -20,8 +23,11 @@ __all__ = [
     "kan_linear",
     "modulated_norm",
     "residual_add",
+    "rms_norm",
+    "rope",
     "sat_mask",
     "sat_rates",
+    "swiglu_mlp",
     "timestream_attention",
     "timestream_attention_packed",
     "to_uint8_frames",

@@ -1,7 +1,7 @@
-"""Frames to latents and back, through diffusers' autoencoder made fast by `patch`."""
+"""Frames to latents and back, through diffusers' autoencoder made fast by `patch`, or as plain pixels."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from colofast.models.checkpoints import first_line
 from colofast.patching import patch
 
 DEFAULT_VAE = "stabilityai/sd-vae-ft-mse"
+NO_VAE = "none"
 MAX_SIDE = 4096
 # Pixels that pass through the autoencoder at once. Its largest activation has 256 values for each.
 CHUNK_PIXELS_GPU, CHUNK_PIXELS_CPU = 8 * 640 * 512, 4 * 128 * 128
@@ -29,6 +30,11 @@ def latent_size(height: int, width: int, downscale: int, patch_size: int) -> tup
     return height // downscale, width // downscale
 
 
+def _as_images(frames: Tensor, device: torch.device) -> Tensor:
+    """uint8 (N, H, W, 3) -> fp32 (N, 3, H, W) in [-1, 1]."""
+    return frames.to(device).permute(0, 3, 1, 2).float() / 127.5 - 1
+
+
 class FrameCodec(nn.Module):
     """A frozen `AutoencoderKL`, applied to each frame. `name` is the folder or Hub id that checkpoints record."""
 
@@ -42,9 +48,18 @@ class FrameCodec(nn.Module):
         self.downscale: int = 2 ** (len(vae.config.block_out_channels) - 1)
         self._scale: float = vae.config.scaling_factor
         self._shift: float = vae.config.shift_factor or 0.0
+        # What changes the latents besides the weights.
+        self.settings = [vae.config[key] for key in ("scaling_factor", "shift_factor", "act_fn", "norm_num_groups")]
+
+    @property
+    def device(self) -> torch.device:
+        return self.vae.device
 
     @classmethod
-    def load(cls, name: str | Path = DEFAULT_VAE) -> Self:
+    def load(cls, name: str | Path = DEFAULT_VAE) -> "FrameCodec":
+        """From a folder or a Hub id. The name "none" gives the `PixelCodec`."""
+        if name == NO_VAE:
+            return PixelCodec()
         from diffusers import AutoencoderKL
 
         is_folder = Path(name).is_dir()
@@ -60,22 +75,21 @@ class FrameCodec(nn.Module):
 
     def chunk_frames(self, height: int, width: int) -> int:
         """How many frames of this size to take at once, so that memory does not grow with their number."""
-        return max((CHUNK_PIXELS_CPU if self.vae.device.type == "cpu" else CHUNK_PIXELS_GPU) // (height * width), 1)
+        return max((CHUNK_PIXELS_CPU if self.device.type == "cpu" else CHUNK_PIXELS_GPU) // (height * width), 1)
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """uint8 (N, H, W, 3) -> the scaled posterior's mean and standard deviation, (N, channels, h, w) in fp32."""
         means, deviations = [], []
         for chunk in torch.as_tensor(frames).split(self.chunk_frames(*frames.shape[1:3])):
-            images = chunk.to(self.vae.device).permute(0, 3, 1, 2).float() / 127.5 - 1
-            posterior = self.vae.encode(images.to(self.vae.dtype)).latent_dist
+            posterior = self.vae.encode(_as_images(chunk, self.device).to(self.vae.dtype)).latent_dist
             means.append((posterior.mean.float() - self._shift) * self._scale)
             deviations.append((posterior.logvar.float() / 2).exp() * self._scale)
         return torch.cat(means).contiguous(), torch.cat(deviations).contiguous()
 
     def forward(self, latents: Tensor) -> Tensor:
         """One chunk of `decode`, with no host round trip, so that a CUDA graph can hold it."""
-        unscaled = latents.to(self.vae.device, torch.float32) / self._scale + self._shift
+        unscaled = latents.to(self.device, torch.float32) / self._scale + self._shift
         return ops.to_uint8_frames(self.vae.decode(unscaled.to(self.vae.dtype)).sample)
 
     def split(self, latents: Tensor) -> tuple[Tensor, ...]:
@@ -85,3 +99,23 @@ class FrameCodec(nn.Module):
     def decode(self, latents: Tensor) -> Tensor:
         """Scaled latents (N, channels, h, w) -> uint8 (N, H, W, 3)."""
         return torch.cat([self(chunk) for chunk in self.split(latents)])
+
+
+class PixelCodec(FrameCodec):
+    """No autoencoder: the latents are the pixels, in [-1, 1]. For small frames, where a VAE costs more than a model."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self.name, self.channels, self.downscale, self.settings = NO_VAE, 3, 1, []
+        self.place = nn.Parameter(torch.zeros(()), requires_grad=False)  # follows `.to`, so that there is a device
+
+    @property
+    def device(self) -> torch.device:
+        return self.place.device
+
+    def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        images = _as_images(torch.as_tensor(frames), self.device).contiguous()
+        return images, torch.zeros_like(images)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return ops.to_uint8_frames(latents.to(self.device, torch.float32))

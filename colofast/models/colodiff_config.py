@@ -4,7 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from colofast.sampling import PREDICTIONS, TRAIN_STEPS
+
 PRESETS: dict[str, dict[str, Any]] = {
+    # For pixels. A patch has as many values as a token, which leaves no room to carry noise through to the output.
+    "demo": {"depth": 7, "width": 192, "heads": 6, "patch_size": 8, "latent_size": (64, 64), "prediction": "clean"},
     # Small models stay near noise for long when they predict it, so these two predict v.
     "tiny": {"depth": 4, "width": 128, "heads": 4, "prediction": "v"},
     "small": {"depth": 12, "width": 384, "heads": 6, "prediction": "v"},
@@ -26,10 +30,11 @@ class ColoDiffConfig:
     latent_size: tuple[int, int] = (16, 16)  # height, width
     attributes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # {"finding": ("normal", "polyp")}
     learn_variance: bool = False
-    prediction: Literal["noise", "v"] = "noise"
+    prediction: Literal["noise", "v", "clean"] = "noise"
     label_dropout: float = 0.1
     context_share: float = 0.25  # of training clips, whose first frames are given clean
     max_context_frames: int = 4
+    context_noise: int = 0  # the highest timestep that they are noised to, so that a stream forgives its own errors
     # The paper's ablations.
     timestream: bool = True  # False: every block attends within a frame
     content_embed: bool = True  # False: no Embed in the values
@@ -48,13 +53,15 @@ class ColoDiffConfig:
             raise ValueError(
                 f"latent_size must be two multiples of the patch size {self.patch_size}, not {self.latent_size}"
             )
-        if self.prediction not in ("noise", "v"):
-            raise ValueError(f"prediction must be 'noise' or 'v', not {self.prediction!r}")
+        if self.prediction not in PREDICTIONS:
+            raise ValueError(f"prediction must be 'noise', 'v' or 'clean', not {self.prediction!r}")
         for name in "label_dropout", "context_share":
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
         if self.max_context_frames < 0:
             raise ValueError(f"max_context_frames must be 0 or more, not {self.max_context_frames}")
+        if not isinstance(self.context_noise, int) or not 0 <= self.context_noise < TRAIN_STEPS:
+            raise ValueError(f"context_noise is a timestep from 0 to {TRAIN_STEPS - 1}, not {self.context_noise!r}")
         for name, values in self.attributes.items():
             if not values or len(set(values)) != len(values) or not all(isinstance(value, str) for value in values):
                 raise ValueError(f"attribute {name!r} needs one or more distinct strings, not {values}")

@@ -35,7 +35,11 @@ def _step(timestep: int, next_signal: float, sampler: str, prediction: str) -> S
     signal = SIGNAL[timestep]
     a, s = math.sqrt(signal), math.sqrt(1 - signal)
     # The clean latents and the noise that the prediction implies, as weights of (latents, prediction).
-    clean, noise = ((1 / a, -s / a), (0.0, 1.0)) if prediction == "noise" else ((a, -s), (s, a))
+    clean, noise = {
+        "noise": ((1 / a, -s / a), (0.0, 1.0)),
+        "v": ((a, -s), (s, a)),
+        "clean": ((0.0, 1.0), (1 / s, -a / s)),
+    }[prediction]
 
     beta = 1 - signal / next_signal
     variance = beta * (1 - next_signal) / (1 - signal) if sampler == "ancestral" else 0.0

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 TRAIN_STEPS = 1000
+PREDICTIONS = ("noise", "v", "clean")
+_MAX_CLEAN_WEIGHT = 10.0
 _BETAS = [1e-4 + (0.02 - 1e-4) * step / (TRAIN_STEPS - 1) for step in range(TRAIN_STEPS)]
 SIGNAL = list(itertools.accumulate((1 - beta for beta in _BETAS), operator.mul))  # ᾱ: the clean share of the variance
 
@@ -26,7 +28,7 @@ def _weights(timesteps: Tensor, like: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class NoiseSchedule:
-    """`timesteps` are (batch,) or (batch, frames) indices; `prediction` is what the model learns: "noise" or "v"."""
+    """`timesteps` are (batch,) or (batch, frames) indices; `prediction` is what the model learns to give."""
 
     prediction: str = "noise"
 
@@ -37,5 +39,13 @@ class NoiseSchedule:
     def target(self, clean: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         if self.prediction == "noise":
             return noise
+        if self.prediction == "clean":
+            return clean
         signal, spread = _weights(timesteps, clean)
         return signal * noise - spread * clean
+
+    def loss_weight(self, timesteps: Tensor) -> Tensor | float:
+        """A clean prediction is scored as the v that it implies, up to a cap that keeps faint noise from ruling."""
+        if self.prediction != "clean":
+            return 1.0
+        return _weights(timesteps, timesteps)[1].pow(-2).clamp(max=_MAX_CLEAN_WEIGHT)

@@ -31,6 +31,7 @@ _CONFIG_FIELDS = (
     "label_dropout",
     "context_share",
     "max_context_frames",
+    "context_noise",
     "timestream",
     "content_embed",
     "learn_prototypes",
@@ -45,6 +46,7 @@ class ColoDiffRecipe(Recipe):
     label_dropout: float | None = None
     context_share: float | None = None
     max_context_frames: int | None = None
+    context_noise: int | None = None
     timestream: bool | None = None
     content_embed: bool | None = None
     learn_prototypes: bool | None = None
@@ -142,5 +144,4 @@ def _configure(recipe: ColoDiffRecipe, start: SavedModel | None, codec: FrameCod
 
 def _vae_digest(codec: FrameCodec) -> str:
     """Its weights, and the settings that they do not show. Its name and place do not matter."""
-    settings = [codec.vae.config[name] for name in ("scaling_factor", "shift_factor", "act_fn", "norm_num_groups")]
-    return hashlib.sha256(json.dumps([weights_digest(codec), settings]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([weights_digest(codec), codec.settings]).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""ColoDiff's training examples and its loss: Eq. 7 of the paper, or the same on v."""
+"""ColoDiff's training examples and its loss: Eq. 7 of the paper, or the same on v or the clean latents."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -47,6 +47,7 @@ class ColoDiffExamples:
             "timestep": np.array(rng.integers(TRAIN_STEPS), np.int64),
             "is_context": np.arange(config.frames) < context_frames,  # (F,)
             "labels": np.where(self._dropped(rng), self._null, self._labels[number]),  # (attributes,)
+            "context_timestep": np.array(rng.integers(config.context_noise + 1), np.int64),
         }
 
     def _indices(self, labels: Mapping[str, str]) -> np.ndarray:
@@ -73,14 +74,16 @@ class ColoDiffObjective:
         self._schedule = NoiseSchedule(self.model.config.prediction)
 
     def loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
-        """Context frames go in clean, at timestep 0, and are left out of the mean."""
+        """Context frames go in at a timestep of their own, clean if that is 0, and are left out of the mean."""
         clean, noise, timestep, is_context = (batch[key] for key in ("clean", "noise", "timestep", "is_context"))
-        noisy = torch.where(is_context[:, :, None, None, None], clean, self._schedule.add_noise(clean, noise, timestep))
-        scored = ~is_context  # (B, F)
-        timesteps = timestep[:, None] * scored if self.model.config.context_share else timestep
+        per_frame = torch.where(is_context, batch["context_timestep"][:, None], timestep[:, None])  # (B, F)
+        is_clean = (is_context & (per_frame == 0))[:, :, None, None, None]
+        noisy = torch.where(is_clean, clean, self._schedule.add_noise(clean, noise, per_frame))
+        scored = ~is_context
+        timesteps = per_frame if self.model.config.context_share else timestep
         prediction = forward(noisy, timesteps, batch["labels"])[:, :, : clean.shape[2]]  # less a learned variance
         error = (prediction.float() - self._schedule.target(clean, noise, timestep)).square().mean((2, 3, 4))
-        return ((error * scored).sum(1) / scored.sum(1)).mean()
+        return ((error * scored).sum(1) / scored.sum(1) * self._schedule.loss_weight(timestep)).mean()
 
     def save(self, folder: Path) -> None:
         save_model(folder, self.model, self.vae_name, self.fps, overwrite=True)

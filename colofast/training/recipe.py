@@ -1,7 +1,7 @@
 """What a run is asked to do: the loop's settings, and those that say what is trained and on what."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -22,7 +22,7 @@ class Recipe(LoopSettings):
     holdout: float | None = None  # see `colofast.data.hold_out`
     gradient_checkpointing: bool = False
 
-    FREE_ON_RESUME: ClassVar = {"gradient_checkpointing", *(field.name for field in fields(LoopSettings))} - {"seed"}
+    FREE_ON_RESUME: ClassVar = {"gradient_checkpointing", *asdict(LoopSettings())} - {"seed", "optimizer"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +38,7 @@ class Recipe(LoopSettings):
         recorded = run.resumed.state.recipe if run.resumed else {}
         if unknown := sorted({*options, *recorded} - {field.name for field in fields(cls)}):
             raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(field.name for field in fields(cls))}")
+        recorded = asdict(cls(**recorded)) if recorded else {}  # an option newer than the run had its default
         given = {name: value for name, value in options.items() if value is not None}
         given |= {name: str(value) for name, value in given.items() if isinstance(value, Path)}  # it is stored as JSON
         for name in sorted((given.keys() & recorded.keys()) - cls.FREE_ON_RESUME):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+OPTIMIZERS = ("adamw", "muon")
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -12,8 +13,10 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 class LoopSettings:
     steps: int = 10_000
     batch_size: int = 8  # over all processes
+    optimizer: str = "adamw"  # "muon" takes the linear layers' matrices, and leaves the rest to AdamW
     learning_rate: float = 1e-4
     warmup_steps: int = 0
+    decay_steps: int = 0  # the last steps, over which the learning rate falls to zero
     weight_decay: float = 0.0  # on matrices only
     max_grad_norm: float = 1.0  # 0 turns clipping off
     ema_decay: float = 0.9999
@@ -24,11 +27,19 @@ class LoopSettings:
 
     def __post_init__(self) -> None:
         self._require_at_least(1, "steps", "batch_size", "log_every", "save_every")
-        self._require_at_least(0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        self._require_at_least(0, "learning_rate", "warmup_steps", "decay_steps")
+        self._require_at_least(0, "weight_decay", "max_grad_norm", "seed")
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(f"unknown optimizer {self.optimizer!r}; use {' or '.join(OPTIMIZERS)}")
         if not 0 <= self.ema_decay < 1:
             raise ValueError(f"ema_decay must be from 0 to below 1, got {self.ema_decay}")
         if self.precision not in (None, *PRECISIONS):
             raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+
+    def learning_rate_at(self, step: int) -> float:
+        """A linear rise, a plateau and a linear fall. Steps count from 0."""
+        rise, fall = (step + 1) / max(self.warmup_steps, 1), (self.steps - step) / max(self.decay_steps, 1)
+        return self.learning_rate * min(1.0, rise, fall if self.decay_steps else 1.0)
 
     def compute_dtype(self, device: torch.device) -> torch.dtype:
         """The type of the activations. Weights, gradients and the optimiser's state are always fp32."""

@@ -10,9 +10,8 @@ from torch import nn
 
 from colofast.training.batches import Batch, Stream, torch_seed
 from colofast.training.ema import WeightAverage
+from colofast.training.optimizers import build_optimizers, restore_optimizer_state
 from colofast.training.settings import LoopSettings
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Objective(Protocol):
@@ -29,7 +28,7 @@ class Objective(Protocol):
 
 
 class Trainer:
-    """Fused AdamW, mixed precision and the weight average. A step never waits for the device."""
+    """The optimisers, mixed precision and the weight average. A step never waits for the device."""
 
     def __init__(self, objective: Objective, settings: LoopSettings, accelerator: Accelerator, device: torch.device):
         self.objective, self.settings, self.accelerator, self.device = objective, settings, accelerator, device
@@ -39,12 +38,9 @@ class Trainer:
         self.forward = accelerator.prepare_model(model, device_placement=False)
         self.average = WeightAverage(self.parameters, settings.ema_decay)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        weights = self.parameters.values()
-        groups = [
-            {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
-            {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
+        self.optimizers = build_optimizers(model, settings)
+        self._groups = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._optimizer_of = {weight: optimizer for optimizer, group in self._groups for weight in group["params"]}
 
     def step(self, batch: Batch, step: int) -> torch.Tensor:
         """Takes step number `step`, counted from 0, and returns its loss on the device."""
@@ -52,16 +48,18 @@ class Trainer:
         # For a model with dropout of its own.
         index = step * accelerator.num_processes + accelerator.process_index
         torch.manual_seed(torch_seed(settings.seed, Stream.MODEL, index))
-        for group in self.optimizer.param_groups:
-            group["lr"] = settings.learning_rate * min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+        for _, group in self._groups:
+            group["lr"] = settings.learning_rate_at(step)
         loss = self._loss(self.forward, batch)
         accelerator.backward(self.scaler.scale(loss))
         if settings.max_grad_norm:
-            self.scaler.unscale_(self.optimizer)
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm)
-        self.scaler.step(self.optimizer)
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
         self.scaler.update()
-        self.optimizer.zero_grad()
         self.average.update(step)
         return loss.detach()
 
@@ -81,7 +79,8 @@ class Trainer:
         """All that a resumed run needs, as named tensors."""
         state: dict[str, torch.Tensor] = {}
         for name, weight in self.parameters.items():
-            tensors = {"weight": weight, "average": self.average.weights[name], **self.optimizer.state.get(weight, {})}
+            moments = self._optimizer_of[weight].state.get(weight, {})
+            tensors = {"weight": weight, "average": self.average.weights[name], **moments}
             state |= {f"{name}/{kind}": tensor.detach().contiguous() for kind, tensor in tensors.items()}
         if scaler := self.scaler.state_dict():
             state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
@@ -92,9 +91,7 @@ class Trainer:
         for name, weight in self.parameters.items():
             weight.copy_(state[f"{name}/weight"])
             self.average.weights[name].copy_(state[f"{name}/average"])
-            if f"{name}/step" in state:  # absent for a weight that has had no gradient
-                moments = {kind: torch.empty_like(weight).copy_(state[f"{name}/{kind}"]) for kind in _MOMENTS}
-                self.optimizer.state[weight] = {"step": state[f"{name}/step"].to(self.device, copy=True), **moments}
+            restore_optimizer_state(self._optimizer_of[weight], weight, name, state)
         if "loss_scale" in state and self.scaler.is_enabled():
             scale, steps_since_change = state["loss_scale"].tolist()
             restored = {"scale": scale, "_growth_tracker": int(steps_since_change)}

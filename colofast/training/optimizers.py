@@ -1,0 +1,43 @@
+"""Which optimiser takes which weight."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import AdamW, Muon, Optimizer
+
+from colofast.training.settings import LoopSettings
+
+# What each keeps for a weight that has had a gradient.
+_STATE = {AdamW: ("step", "exp_avg", "exp_avg_sq"), Muon: ("momentum_buffer",)}
+
+
+def build_optimizers(model: nn.Module, settings: LoopSettings) -> list[Optimizer]:
+    """Between them they hold each trainable weight once. Only matrices decay."""
+    rate, decay = settings.learning_rate, settings.weight_decay
+    linear = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
+    for_muon = linear if settings.optimizer == "muon" else set()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizers: list[Optimizer] = []
+    if rest := [weight for weight in weights if weight not in for_muon]:
+        groups = [
+            {"params": [weight for weight in rest if weight.ndim >= 2], "weight_decay": decay},
+            {"params": [weight for weight in rest if weight.ndim < 2], "weight_decay": 0.0},
+        ]
+        optimizers.append(AdamW(groups, rate, fused=True))
+    if matrices := [weight for weight in weights if weight in for_muon]:
+        # Scaled to the size of AdamW's updates, so that one learning rate serves both.
+        optimizers.append(Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw"))
+    return optimizers
+
+
+def restore_optimizer_state(optimizer: Optimizer, weight: Tensor, name: str, state: Mapping[str, Tensor]) -> None:
+    """Copies `state["<name>/<kind>"]` back for each kind of tensor that the optimiser keeps."""
+    kinds = _STATE[type(optimizer)]
+    if f"{name}/{kinds[0]}" not in state:  # the weight has had no gradient
+        return
+    for kind in kinds:
+        stored = state[f"{name}/{kind}"]
+        # A moment takes its weight's strides, as the fused kernels require.
+        place = torch.empty_like(stored, device=weight.device) if kind == "step" else torch.empty_like(weight)
+        optimizer.state[weight][kind] = place.copy_(stored)

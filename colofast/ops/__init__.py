@@ -10,6 +10,7 @@ from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
 from colofast.ops.modulated_norm import modulated_norm
+from colofast.ops.pda import pda
 from colofast.ops.residual_add import residual_add
 from colofast.ops.rms_norm import rms_norm
 from colofast.ops.rope import rope
@@ -22,6 +23,7 @@ __all__ = [
     "group_norm_silu",
     "kan_linear",
     "modulated_norm",
+    "pda",
     "residual_add",
     "rms_norm",
     "rope",

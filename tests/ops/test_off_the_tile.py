@@ -25,6 +25,7 @@ CALLS = {
     "modulated_norm": (ops.modulated_norm, [(2, 7, 50), (2, 1, 50), (2, 1, 50), (2, 7, 50), (2, 1, 50)]),
     "gelu_mlp": (ops.gelu_mlp, [(7, 24), (50, 24), (50,), (9, 50), (9,)]),
     "group_norm_silu": (group_norm, [IMAGES, (24,), (24,), (24,), IMAGES]),
+    "pda": (ops.pda, [IMAGES, IMAGES, (1,)]),
     "residual_add": (residual_add, [IMAGES, IMAGES, (24,)]),
     "kan_linear_narrow": (ops.kan_linear, [(37, 21), (13, 21), (13, 21, 8), (13, 21)]),
     "kan_linear_wide": (ops.kan_linear, [(37, 5), (1301, 5), (1301, 5, 8), (1301, 5)]),

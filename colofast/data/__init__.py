@@ -1,7 +1,7 @@
 """Video files, datasets and the latent cache."""
 
 from colofast.data.cache import EncodedClip, LatentCache, default_cache_folder, weights_digest
-from colofast.data.dataset import Dataset, attributes_of, open_dataset, write_dataset
+from colofast.data.dataset import Annotated, Dataset, attributes_of, open_dataset, write_dataset
 from colofast.data.holdout import hold_out
 from colofast.data.labels import Clip, read_labels
 from colofast.data.reading import fit_frame, frame_rate, read_frames
@@ -9,6 +9,7 @@ from colofast.data.writing import SYNTHETIC_NOTICE, contact_sheet, output_paths,
 
 __all__ = [
     "SYNTHETIC_NOTICE",
+    "Annotated",
     "Clip",
     "Dataset",
     "EncodedClip",

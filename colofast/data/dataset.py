@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,26 @@ class Dataset:
     def path(self, clip: Clip) -> Path:
         return self.root / clip.video
 
+    def annotation(self, clip: Clip, kind: str) -> Path | None:
+        """The clip's "depth" or "masks", as a .npy file or a folder of images. None if it has none."""
+        stem = self.root / annotation_name(clip, kind)
+        return next((path for path in (Path(f"{stem}.npy"), stem) if path.exists()), None)
+
+
+class Annotated(NamedTuple):
+    """A clip to write, with its depth and its bool masks, each (frames, height, width)."""
+
+    clip: Clip
+    frames: Iterable[np.ndarray]
+    depth: np.ndarray | None = None
+    masks: Iterable[np.ndarray] | None = None
+
+
+def annotation_name(clip: Clip, kind: str) -> PurePosixPath:
+    """`clips/0001.mp4` has its depth at `depth/0001`, and `polyp/a.mp4` at `depth/polyp/a`."""
+    name = PurePosixPath(clip.video.removeprefix("clips/"))
+    return kind / (name.with_suffix("") if name.suffix.lower() in VIDEO_SUFFIXES else name)
+
 
 def open_dataset(path: str | Path) -> Dataset:
     """Finds the clips under a folder and their labels. Opens each video's header, so a wrong file shows at once."""
@@ -50,7 +71,7 @@ def open_dataset(path: str | Path) -> Dataset:
 
 def write_dataset(
     folder: str | Path,
-    clips: Iterable[tuple[Clip, Iterable[np.ndarray]]],
+    clips: Iterable[Annotated | tuple[Clip, Iterable[np.ndarray]]],
     *,
     fps: float,
     synthetic: bool,
@@ -63,7 +84,7 @@ def write_dataset(
     rows = []
     with staged(Path(folder)) as temporary:
         temporary.mkdir()
-        for clip, frames in clips:
+        for clip, frames, depth, masks in (Annotated(*item) for item in clips):
             name = PurePosixPath(clip.video)
             if name.is_absolute() or ".." in name.parts or name.suffix not in ("", ".mp4"):
                 raise ValueError(f"cannot store a clip as {clip.video!r}; name an .mp4 or a folder inside the dataset")
@@ -71,11 +92,23 @@ def write_dataset(
                 raise ValueError(f"two clips are called {clip.video!r}; give each its own name")
             (temporary / name).parent.mkdir(parents=True, exist_ok=True)
             WRITERS[name.suffix](frames, temporary / name, fps, SYNTHETIC_NOTICE if synthetic else "")
+            _write_annotations(temporary, clip, depth, masks)
             rows.append(clip)
         write_labels(rows, temporary / "labels.csv")
         write_versioned_json(
             temporary / "dataset.json", FORMAT_NAME, FORMAT_VERSION, {"fps": fps, "synthetic": synthetic}
         )
+
+
+def _write_annotations(root: Path, clip: Clip, depth: np.ndarray | None, masks: Iterable[np.ndarray] | None) -> None:
+    if depth is not None:
+        path = root / f"{annotation_name(clip, 'depth')}.npy"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, depth)
+    if masks is not None:
+        path = root / annotation_name(clip, "masks")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        WRITERS[""]((mask.astype(np.uint8) * 255 for mask in masks), path, DEFAULT_FPS, "")
 
 
 def attributes_of(clips: Iterable[Clip]) -> dict[str, tuple[str, ...]]:

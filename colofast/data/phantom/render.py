@@ -1,0 +1,100 @@
+"""A phantom clip from a seed: rays from the camera, lit by a lamp that travels with it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofast.data.phantom.colon import Colon
+from colofast.data.phantom.tissue import PHANTOM_ATTRIBUTES, Tissue
+from colofast.data.phantom.tracing import trace_polyps, trace_wall, unit
+
+MAX_SIDE, MAX_FRAMES, MAX_PIXELS = 4096, 10_000, 2**29  # a clip's pixels take 8 bytes each
+HALF_DIAGONAL = 1.3  # the tangent of half the angle of view from corner to corner, which is 105°
+# Each ray is tried on every slice of the tube at once. On a CPU, that should stay in the cache.
+_RAYS_AT_ONCE = {"cpu": 2**14, "other": 2**20}
+
+
+class PhantomClip(NamedTuple):
+    frames: np.ndarray  # uint8 (frames, height, width, 3)
+    depth: np.ndarray  # fp32 (frames, height, width): along the camera's axis, in radii of the tube
+    mask: np.ndarray  # bool (frames, height, width): where a polyp shows
+
+
+def check_clip_size(frames: int, height: int, width: int) -> None:
+    if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
+        raise ValueError(f"width and height must be from 1 to {MAX_SIDE}, not {width}x{height}")
+    if not 1 <= frames <= (most := min(MAX_FRAMES, MAX_PIXELS // (height * width))):
+        raise ValueError(f"a phantom clip of {width}x{height} has from 1 to {most} frames, not {frames}")
+
+
+def check_labels(labels: Mapping[str, str]) -> None:
+    for name, value in labels.items():
+        if value not in PHANTOM_ATTRIBUTES.get(name, ()):
+            known = "; ".join(f"{name}: {', '.join(values)}" for name, values in PHANTOM_ATTRIBUTES.items())
+            raise ValueError(f"the phantom has no {name}={value}; it has {known}")
+
+
+def render_phantom(
+    seed: int,
+    labels: Mapping[str, str] | None = None,
+    frames: int = 16,
+    height: int = 64,
+    width: int = 64,
+    device: str | torch.device | None = None,
+) -> PhantomClip:
+    """The seed alone fixes the tube and the motion. An attribute left out of `labels` takes its first value."""
+    check_clip_size(frames, height, width)
+    check_labels(labels := labels or {})
+    labels = {name: labels.get(name, values[0]) for name, values in PHANTOM_ATTRIBUTES.items()}
+    device, rng = torch.device(device or "cpu"), np.random.default_rng(seed)
+    colon = Colon(rng)
+    tissue = Tissue(rng, labels, device)
+
+    pixel = 2 * HALF_DIAGONAL / math.hypot(height, width)
+    rows, columns = ((torch.arange(side, device=device) - (side - 1) / 2) * pixel for side in (height, width))
+    down, across = (grid.flatten() for grid in torch.meshgrid(rows, columns, indexing="ij"))
+    position, axes = colon.camera(torch.arange(frames, device=device).float())
+    shape = (frames, height * width)
+    clip = PhantomClip(np.empty((*shape, 3), np.uint8), np.empty(shape, np.float32), np.empty(shape, bool))
+    for when, where in _blocks(*shape, _RAYS_AT_ONCE.get(device.type, _RAYS_AT_ONCE["other"])):
+        right, below, forward = axes[when, :, :, None].unbind(1)
+        rays = forward + right * across[where] + below * down[where]
+        parts = _render_rays(colon, tissue, position[when, :, None], rays, pixel, labels["finding"] == "polyp")
+        for whole, part in zip(clip, parts, strict=True):
+            whole[when, where] = part.cpu().numpy()
+    return PhantomClip(*(whole.reshape(frames, height, width, *whole.shape[2:]) for whole in clip))
+
+
+def _blocks(frames: int, pixels: int, rays: int) -> Iterator[tuple[slice, slice]]:
+    together = max(rays // pixels, 1)
+    for frame in range(0, frames, together):
+        for start in range(0, pixels, rays):
+            yield slice(frame, frame + together), slice(start, start + rays)
+
+
+def _render_rays(
+    colon: Colon, tissue: Tissue, origin: Tensor, rays: Tensor, pixel: float, has_polyps: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    depth, normal = trace_wall(colon, origin, rays)
+    is_polyp = torch.zeros_like(depth, dtype=torch.bool)
+    if has_polyps:
+        polyps = trace_polyps(colon, origin, rays)
+        is_polyp = polyps.depth < depth
+        depth, normal = torch.minimum(depth, polyps.depth), torch.where(is_polyp[:, None], polyps.normal, normal)
+
+    x, y, z = torch.addcmul(origin, rays, depth[:, None]).unbind(1)
+    axis_x, axis_y = colon.axis(z)
+    colour, ripples = tissue.surface(torch.atan2(y - axis_y, x - axis_x), z, depth * pixel, is_polyp)
+
+    # The lamp is at the lens, so one cosine gives both the diffuse light and the wet highlights.
+    to_camera = -unit(rays)
+    facing = (normal * to_camera).sum(1).clamp(min=0)
+    rippled = (unit(normal + 0.07 * F.pad(ripples, (0, 0, 0, 1))) * to_camera).sum(1).clamp(min=0.8)
+    lamp = 1.5 / (1 + 0.22 * depth.square() * rays.square().sum(1)) * torch.exp(-(depth / 4.6).pow(4))
+    light = (colour * (0.22 + 0.78 * facing)[:, None] + 0.9 * rippled.pow(110)[:, None]) * lamp[:, None]
+    return (light.clamp(0, 1).pow(1 / 1.9) * 255).round().to(torch.uint8).mT, depth, is_polyp

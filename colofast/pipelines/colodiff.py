@@ -1,36 +1,34 @@
 """Sampling ColoDiff: labels in, uint8 frames out."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from colofast.models import ColoDiff, FrameCodec, latent_size
-from colofast.pipelines.labels import Label, label_indices
-from colofast.pipelines.storage import save_model
+from colofast.pipelines.base import (
+    Clips,
+    Pipeline,
+    check_clip_count,
+    check_guidance,
+    clip_labels,
+    count_clips,
+    sampling_bar,
+)
+from colofast.pipelines.labels import Label
+from colofast.pipelines.storage import load_model, save_model
 from colofast.sampling import Generators, GraphCache, Step, draw_noise, guided, plan_steps
 
 MAX_FRAMES = 256
-MAX_PIXELS = 2**32  # of one call's frames together, which is 12 GiB
 # (pipeline, step index, timestep, {"latents": ...}); it may return a dictionary with new latents.
 Callback = Callable[[Any, int, int, dict[str, Tensor]], Mapping[str, Tensor] | None]
 
 
-@dataclass(frozen=True)
-class Clips:
-    frames: np.ndarray  # uint8 (clips, frames, height, width, 3)
-    latents: Tensor  # fp32 (clips, frames, channels, h, w), on the model's device
-    fps: float
-
-
-class ColoDiffPipeline:
+class ColoDiffPipeline(Pipeline):
     """A model and its VAE. On a GPU, each denoising pass and each decoded chunk replays a CUDA graph."""
 
     def __init__(self, model: ColoDiff, codec: FrameCodec, fps: float = 8.0, *, cuda_graphs: bool = True) -> None:
@@ -40,27 +38,15 @@ class ColoDiffPipeline:
         self.cuda_graphs = cuda_graphs
         self.model_graphs, self.decoder_graphs = GraphCache(), GraphCache()
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.pos_embed.device
+    @classmethod
+    def from_folder(cls, folder: Path, vae: str | Path | None = None) -> Self:
+        model, vae_name, fps = load_model(folder, "ColoDiff")
+        return cls(model, FrameCodec.load(vae or vae_name), fps)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.model.pos_embed.dtype
-
-    def to(self, device: str | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None) -> Self:
-        """Move in place. Unless a dtype is given, a move to a GPU makes it fp16 and a move to the CPU fp32."""
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        device = self.device if device is None else torch.device(device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError(f"cannot use {device}: PyTorch finds no CUDA device")
-        if dtype is None and device.type != self.device.type:
-            dtype = torch.float16 if device.type == "cuda" else torch.float32
-        for module, graphs in (self.model, self.model_graphs), (self.codec, self.decoder_graphs):
-            graphs.clear()
-            module.to(device, dtype)
-        return self
+    def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.model_graphs.clear()
+        self.decoder_graphs.clear()
+        super()._move(device, dtype)
 
     def save_pretrained(self, folder: str | Path, overwrite: bool = False) -> None:
         """Save the model in its present dtype. The VAE is recorded by name, not copied."""
@@ -89,19 +75,13 @@ class ColoDiffPipeline:
         """
         config = self.model.config
         steps = plan_steps(num_inference_steps, sampler, config.prediction)
-        if not math.isfinite(guidance_scale):
-            raise ValueError(f"guidance_scale must be a finite number, not {guidance_scale}")
-        per_clip = list(label) if isinstance(label, list | tuple) else None
-        if num_clips is None:
-            sized = (x for x in (per_clip, latents, generator) if isinstance(x, Sequence | Tensor))
-            num_clips = next(map(len, sized), 1)
+        check_guidance(guidance_scale)
+        num_clips = count_clips(num_clips, label, latents, generator)
         shape = self._latent_shape(num_clips, num_frames, height, width, latents)
-        if per_clip is not None and len(per_clip) != num_clips:
-            raise ValueError(f"got {len(per_clip)} labels for {num_clips} clips; give one, or one for each")
-        labels = [label_indices(own, config.attributes) for own in per_clip or [label] * num_clips]  # type: ignore[list-item]
+        labels = clip_labels(label, num_clips, config.attributes)
 
         start = draw_noise(shape, generator, self.device) if latents is None else latents.to(self.device, torch.float32)
-        bar = tqdm(steps, desc="Sampling", unit="step", leave=False, disable=None if progress else True)
+        bar = sampling_bar(steps, progress)
         with torch.autocast(self.device.type, enabled=False), bar:  # a caller's autocast would freeze into the graphs
             clean = self._denoise(start, labels, bar, guidance_scale, generator, callback_on_step_end)
             frames = self._decode(clean)
@@ -122,8 +102,7 @@ class ColoDiffPipeline:
         shape = (clips, frames, config.channels, *latent_size(height, width, scale, config.patch_size))
         if not 1 <= frames <= MAX_FRAMES:
             raise ValueError(f"the number of frames must be from 1 to {MAX_FRAMES}, not {frames}")
-        if not 1 <= clips <= (most := MAX_PIXELS // (frames * height * width)):
-            raise ValueError(f"one call makes from 1 to {most} clips of this size, not {clips}")
+        check_clip_count(clips, frames, height, width)
         if latents is not None and latents.shape != shape:
             raise ValueError(f"latents must be shaped {shape}, not {tuple(latents.shape)}")
         if (frames, height, width) != trained:

@@ -1,47 +1,45 @@
 """`colofast.load`: from a name to a pipeline that is ready to run."""
 
+import inspect
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from colofast.models import FrameCodec
-from colofast.models.checkpoints import first_line
-from colofast.pipelines.colodiff import ColoDiffPipeline
-from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE, load_model
+from colofast.pipelines.base import Pipeline
+from colofast.pipelines.sources import model_folder
+from colofast.pipelines.storage import read_description
 
-
-def model_folder(name: str | Path) -> Path:
-    """The folder that holds a saved model, downloaded first if `name` is a Hub id."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.is_file():
-        raise ValueError(
-            f"{name} is a file, not a model folder; `colofast convert` imports a Latte or Endora checkpoint"
-        )
-    # A mistyped local path is not sent to the Hub: an id is owner/name, where owner is no folder here.
-    if isinstance(name, Path) or len(path.parts) != 2 or path.parent.exists():
-        raise ValueError(f"there is no model folder {name}; give a folder that `colofast train` wrote, or a Hub id")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
-    except Exception as error:  # the Hub's errors share no base class
-        raise ValueError(f"{name} is no folder here, and cannot be downloaded: {first_line(error)}") from error
+# A model class -> the module of its pipeline, `<class>Pipeline`. Imported on use: some take seconds.
+PIPELINES = {
+    "ColoDiff": "colofast.pipelines.colodiff",
+}
 
 
 def load(
     name: str | Path,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
-    *,
-    vae: str | Path | None = None,
-) -> ColoDiffPipeline:
-    """Open a model folder or Hub id: by default in fp16 on the GPU if there is one, and otherwise in fp32 on the CPU.
+    **frozen_parts: str | Path | None,
+) -> Any:
+    """Open a built-in model, a model folder or a Hub id: on the GPU in half precision, or else on the CPU in fp32.
 
-    `vae` stands in for the one that the model records, for when that folder has moved.
+    `vae`, `tokenizer` or `base` stands in for the one that the model records, for when that folder has moved.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, vae_name, fps = load_model(model_folder(name))
-    return ColoDiffPipeline(model, FrameCodec.load(vae or vae_name), fps).to(device, dtype)
+    given = {part: source for part, source in frozen_parts.items() if source is not None}
+    folder = model_folder(name)
+    pipeline_class = _pipeline_class(read_description(folder)["model_class"], name, list(given))
+    return pipeline_class.from_folder(folder, **given).to(device, dtype)
+
+
+def _pipeline_class(model_class: str, name: str | Path, parts: list[str]) -> type[Pipeline]:
+    if model_class not in PIPELINES:
+        raise ValueError(f"{name} holds a model of class {model_class}; this release runs {', '.join(PIPELINES)}")
+    pipeline_class = getattr(import_module(PIPELINES[model_class]), f"{model_class}Pipeline")
+    _, *known = inspect.signature(pipeline_class.from_folder).parameters
+    if unknown := [part for part in parts if part not in known]:
+        raise ValueError(f"{name} is of class {model_class}, which takes {' or '.join(known)}, not {unknown[0]}")
+    return pipeline_class

@@ -63,7 +63,7 @@ def test_a_model_that_could_not_be_loaded_is_not_saved(pipe, tmp_path):
         (lambda f: (f / "model.safetensors").unlink(), "model.safetensors is not a file"),
         (lambda f: (f / "config.json").write_text("{"), "cannot read"),
         (lambda f: (f / "config.json").write_text("{}"), "not a colofast model"),
-        (lambda f: edit_config(f, lambda c: c.update(format_version=2)), "format version 2.*upgrade colofast"),
+        (lambda f: edit_config(f, lambda c: c.update(format_version=3)), "format version 3.*upgrade colofast"),
         (lambda f: edit_config(f, lambda c: c.pop("vae")), "'vae' is missing"),
         (lambda f: edit_config(f, lambda c: c["model"].update(depth=3)), "do not fit its config.json"),
         (lambda f: edit_config(f, lambda c: c.update(vae=str(f))), "cannot load the VAE"),

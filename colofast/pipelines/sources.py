@@ -1,0 +1,78 @@
+"""Where a model's name leads: a built-in model, a folder, a checkpoint file or the Hub."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from colofast.models.checkpoints import first_line
+from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE
+
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_ENDOGEN_FILES = "https://github.com/CUHK-AIM-Group/EndoGen/releases/download/models/"
+DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
+
+
+class Release(NamedTuple):
+    """A published EndoGen checkpoint, which does not store the names of its classes."""
+
+    url: str
+    classes: tuple[str, ...]
+
+    @property
+    def file_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+BUILT_IN: dict[str, Path | Release] = {
+    "demo": DEMO_FOLDER,
+    "endogen-hyperkvasir": Release(
+        _ENDOGEN_FILES + "hyperkvasir_model_0054236.pt",
+        (
+            "barretts",
+            "cancer",
+            "esophagitis",
+            "gastric-antral-vascular-ectasia",
+            "gastric-banding-perforated",
+            "polyps",
+            "ulcer",
+            "varices",
+        ),
+    ),
+    "endogen-surgvisdom": Release(
+        _ENDOGEN_FILES + "surgvisdom_model_0065324.pt", ("dissection", "knot-tying", "needle-driving")
+    ),
+}
+
+
+def built_in(name: str | Path) -> Path | Release | None:
+    """A user's own model of the same name comes first."""
+    is_own = isinstance(name, Path) or Path(name, CONFIG_FILE).exists()
+    return None if is_own else BUILT_IN.get(str(name))
+
+
+def is_checkpoint_file(source: str | Path) -> bool:
+    """Goes by the suffix too, so that a mistyped file name is not taken for a Hub id."""
+    path = Path(source).expanduser()
+    return path.is_file() or (path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir())
+
+
+def model_folder(name: str | Path) -> Path:
+    """The folder that holds a saved model, downloaded first if `name` is a Hub id."""
+    if isinstance(known := built_in(name), Path):
+        return known
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_file():
+        raise ValueError(f"{name} is a file, not a model folder; `colofast convert` imports a checkpoint")
+    # A mistyped local path is not sent to the Hub: an id is owner/name, where owner is no folder here.
+    if isinstance(name, Path) or len(path.parts) != 2 or path.parent.exists():
+        raise ValueError(
+            f"there is no model folder {name}; give a folder that `colofast train` wrote, a Hub id, "
+            f"or one of {', '.join(BUILT_IN)}"
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+    except Exception as error:  # the Hub's errors share no base class
+        raise ValueError(f"{name} is no folder here, and cannot be downloaded: {first_line(error)}") from error

@@ -13,10 +13,14 @@ from colofast.ops import attention_libraries, attention_triton
 from colofast.ops.backend import broadcasts_to, check_alike, choose, compute_dtype, current_backend
 
 MAX_LIBRARY_BATCH = 65535  # library kernels put the batch on a grid axis of this size
+SHORT_ON_CPU = 64  # up to this length, SDPA trained 1.5 to 9 times faster in fp32 than in bf16 on a Zen 5
 Library = attention_libraries.Attention
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[1] <= SHORT_ON_CPU:
+        with torch.autocast("cpu", enabled=False):
+            return _sdpa(q.float(), k.float(), v.float()).to(q.dtype)
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 

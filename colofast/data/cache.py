@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,19 @@ import torch
 from numpy.lib import format as npy
 from safetensors.torch import save as serialize
 
-from colofast.data.reading import clip_files, fit_frame, read_frames
+from colofast.data.reading import clip_files, fit_frame, fit_map, read_frames
 from colofast.files import staged
 
 # Part of every name. Raise it when frames are read, fitted or stored differently.
 FORMAT_VERSION = 1
 _PIXELS_PER_CALL = 2**21  # bounds the encoder's memory at any frame size
 _MAX_FRAMES_PER_CALL = 16
+
+# uint8 (frames, height, width, 3) -> (frames, ...), or several such arrays by name, which are read back as the fields
+# of one. Where depth is read too, its second argument is fp32 (frames, height, width), cropped as the frames are.
+Encode = Callable[..., np.ndarray | Mapping[str, np.ndarray]]
+# What `Dataset.annotation(clip, "depth")` gives -> one (H, W) map for each of the clip's frames.
+ReadDepth = Callable[[Path], Iterable[np.ndarray]]
 
 
 def default_cache_folder() -> Path:
@@ -57,15 +63,16 @@ class EncodedClip:
 @dataclass(frozen=True)
 class LatentCache:
     folder: Path
-    encode: Callable[[np.ndarray], np.ndarray]  # uint8 (frames, height, width, 3) -> (frames, ...)
+    encode: Encode
     encoder_id: str  # must change whenever `encode` would give another result
     height: int
     width: int
     frame_interval: int = 1
+    read_depth: ReadDepth | None = None
 
-    def get(self, clip: Path) -> EncodedClip:
+    def get(self, clip: Path, depth: Path | None = None) -> EncodedClip:
         """The clip's encoding, made now if it is missing or cut short."""
-        content = content_digest(clip)
+        content = content_digest(clip) + (content_digest(depth) if depth else "")
         key = repr((FORMAT_VERSION, content, self.encoder_id, self.height, self.width, self.frame_interval))
         path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.npy"
         try:
@@ -73,18 +80,30 @@ class LatentCache:
         except (FileNotFoundError, EOFError, ValueError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with staged(path, overwrite=True) as temporary:
-                frames = _write_array(self._encode_in_chunks(clip), temporary)
+                frames = _write_array(self._encode_in_chunks(clip, depth), temporary)
         return EncodedClip(path, frames, content)
 
-    def _encode_in_chunks(self, clip: Path) -> Iterator[np.ndarray]:
-        kept = itertools.islice(read_frames(clip), 0, None, self.frame_interval)
-        fitted = (fit_frame(frame, self.height, self.width) for frame in kept)
+    def _encode_in_chunks(self, clip: Path, depth: Path | None) -> Iterator[np.ndarray]:
+        series = [read_frames(clip), *([self.read_depth(depth)] if depth and self.read_depth else [])]
+        kept = itertools.islice(zip(*series, strict=True), 0, None, self.frame_interval)
+        size = self.height, self.width
+        fitted = ((fit_frame(frame, *size), *(fit_map(each, *size) for each in maps)) for frame, *maps in kept)
         chunk_size = min(max(_PIXELS_PER_CALL // (self.height * self.width), 1), _MAX_FRAMES_PER_CALL)
         while chunk := list(itertools.islice(fitted, chunk_size)):
-            encoded = self.encode(np.stack(chunk))
-            if not np.isfinite(encoded).all():
+            encoded = self.encode(*map(np.stack, zip(*chunk, strict=True)))
+            parts = encoded.values() if isinstance(encoded, Mapping) else [encoded]
+            if not all(np.isfinite(part).all() for part in parts):
                 raise ValueError(f"encoding {clip} gave values that are not finite; try --precision fp32")
-            yield encoded
+            yield _as_records(encoded) if isinstance(encoded, Mapping) else encoded
+
+
+def _as_records(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """One record for each frame."""
+    fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
+    records = np.empty(len(next(iter(arrays.values()))), fields)
+    for name, array in arrays.items():
+        records[name] = array
+    return records
 
 
 def _write_array(chunks: Iterator[np.ndarray], path: Path) -> int:

@@ -63,6 +63,12 @@ def fit_frame(frame: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.asarray(ImageOps.fit(Image.fromarray(frame), (width, height), Image.Resampling.BICUBIC))
 
 
+def fit_map(values: np.ndarray, height: int, width: int) -> np.ndarray:
+    """`fit_frame` for a depth map. Values are picked, not blended, so invalid ones do not spread."""
+    image = Image.fromarray(np.asarray(values, np.float32))
+    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.NEAREST))
+
+
 @contextmanager
 def _open_video(path: Path) -> Iterator["VideoStream"]:
     import av

@@ -29,6 +29,11 @@ class TrainingClips:
     def attributes(self) -> dict[str, tuple[str, ...]]:
         return attributes_of(clip for clip, _ in self.training)
 
+    def sample_labels(self, count: int) -> list[dict[str, str]]:
+        """Labels for sample clips: the commonest combinations in turn."""
+        commonest = Counter(tuple(clip.labels.items()) for clip, _ in self.training).most_common(count)
+        return [dict(commonest[number % len(commonest)][0]) for number in range(count)]
+
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps, to tell whether it resumes on the same data, and whose data that was."""
         contents = json.dumps([(encoded.content, clip.labels) for clip, encoded in self.training], sort_keys=True)
@@ -58,14 +63,15 @@ def encode_clips(
     frames_encoded = 0
     with progress_bar("Encoding", len(training) + len(held_out), show=progress) as advance:
 
-        def encode_and_count(chunk: np.ndarray) -> np.ndarray:  # one long video can take most of the time
+        def encode_and_count(chunk: np.ndarray, *depth: np.ndarray) -> Any:  # one long video can take most of the time
             nonlocal frames_encoded
             frames_encoded += len(chunk)
             advance(f"{frames_encoded} new frames", items=0)
-            return cache.encode(chunk)
+            return cache.encode(chunk, *depth)
 
         for clip in (*training, *held_out):
-            encoded[clip.video] = replace(cache, encode=encode_and_count).get(dataset.path(clip))
+            depth = dataset.annotation(clip, "depth") if cache.read_depth else None
+            encoded[clip.video] = replace(cache, encode=encode_and_count).get(dataset.path(clip), depth)
             advance(f"{frames_encoded} new frames")
     longest = max(encoded[clip.video].frames for clip in training)
     if longest < frames:

@@ -1,6 +1,6 @@
 """ColoDiff's training examples and its loss: Eq. 7 of the paper, or the same on v or the clean latents."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from colofast.pipelines import save_model
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 from colofast.training.batches import Batch, Example
 from colofast.training.clips import EncodedClips
+from colofast.training.windows import Windows, training_indices
 
 
 def encode_posterior(codec: FrameCodec, frames: np.ndarray) -> np.ndarray:
@@ -19,25 +20,17 @@ def encode_posterior(codec: FrameCodec, frames: np.ndarray) -> np.ndarray:
     return torch.stack(codec.encode(torch.from_numpy(frames)), dim=1).half().cpu().numpy()
 
 
-class ColoDiffExamples:
-    """Windows of `config.frames` frames. An epoch takes as many from a clip as would fit, each at a random start."""
-
+class ColoDiffExamples(Windows):
     def __init__(self, clips: EncodedClips, config: ColoDiffConfig) -> None:
+        super().__init__(clips, config.frames)
         self.config = config
-        self._clips = [encoded for _, encoded in clips]
         self._null = np.array(config.null_labels, np.int64)
-        self._labels = [self._indices(clip.labels) for clip, _ in clips]
-        self._ends = np.cumsum([0, *(clip.frames // config.frames for clip in self._clips)])[1:]
-
-    def __len__(self) -> int:
-        return int(self._ends[-1]) if self._clips else 0
 
     def draw(self, position: int, rng: np.random.Generator) -> Example:
         config = self.config
-        number = int(np.searchsorted(self._ends, position, side="right"))
-        clip = self._clips[number]
-        posterior = clip.read(int(rng.integers(clip.frames - config.frames + 1)), config.frames).astype(np.float32)
-        mean, deviation = posterior[:, 0], posterior[:, 1]
+        clip, posterior = self.window(position, rng)
+        labels = training_indices(clip.labels, config.attributes)
+        mean, deviation = posterior.astype(np.float32).swapaxes(0, 1)
         longest_context = min(config.max_context_frames, config.frames - 1)
         has_context = longest_context > 0 and rng.random() < config.context_share
         context_frames = rng.integers(1, longest_context + 1) if has_context else 0
@@ -46,17 +39,9 @@ class ColoDiffExamples:
             "noise": rng.standard_normal(mean.shape, np.float32),
             "timestep": np.array(rng.integers(TRAIN_STEPS), np.int64),
             "is_context": np.arange(config.frames) < context_frames,  # (F,)
-            "labels": np.where(self._dropped(rng), self._null, self._labels[number]),  # (attributes,)
+            "labels": np.where(self._dropped(rng), self._null, labels),  # (attributes,)
             "context_timestep": np.array(rng.integers(config.context_noise + 1), np.int64),
         }
-
-    def _indices(self, labels: Mapping[str, str]) -> np.ndarray:
-        """A value that is missing, or that only held-out clips have, is null."""
-        indices = [
-            values.index(labels[name]) if labels.get(name) in values else len(values)
-            for name, values in self.config.attributes.items()
-        ]
-        return np.array(indices, np.int64)
 
     def _dropped(self, rng: np.random.Generator) -> np.ndarray:
         """All labels go at once, for guidance's null pass. With several, each also goes alone, so it can be omitted."""

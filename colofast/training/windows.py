@@ -1,0 +1,36 @@
+"""What the models' examples share: a window of a clip, and its labels as indices."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from colofast.data import Clip
+from colofast.pipelines.labels import Attributes
+from colofast.training.clips import EncodedClips
+
+
+class Windows:
+    """Windows of `frames` frames. An epoch takes as many from a clip as would fit, each at a random start.
+
+    A subclass adds `draw`, which makes it `Examples`.
+    """
+
+    def __init__(self, clips: EncodedClips, frames: int) -> None:
+        self.clips, self.frames = clips, frames
+        self._ends = np.cumsum([encoded.frames // frames for _, encoded in clips], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if self.clips else 0
+
+    def window(self, position: int, rng: np.random.Generator) -> tuple[Clip, np.ndarray]:
+        """The clip's row, and (frames, ...) of what the cache holds for it."""
+        clip, encoded = self.clips[int(np.searchsorted(self._ends, position, side="right"))]
+        return clip, encoded.read(int(rng.integers(encoded.frames - self.frames + 1)), self.frames)
+
+
+def training_indices(labels: Mapping[str, str], attributes: Attributes) -> np.ndarray:
+    """int64 (attributes,). A value that is missing, or that only held-out clips have, is null."""
+    indices = [
+        values.index(labels[name]) if labels.get(name) in values else len(values) for name, values in attributes.items()
+    ]
+    return np.array(indices, np.int64)

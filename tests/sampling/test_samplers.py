@@ -9,7 +9,7 @@ CPU = torch.device("cpu")
 SHAPE = (2, 3, 4, 2, 2)
 
 
-@given(st.integers(1, 1000), st.sampled_from(["noise", "v"]))
+@given(st.integers(1, 1000), st.sampled_from(["noise", "v", "clean"]))
 def test_ddim_with_a_perfect_model_walks_the_forward_process_back(count, prediction):
     schedule, (clean, noise) = NoiseSchedule(prediction), torch.randn(2, *SHAPE)
     steps = plan_steps(count, "ddim", prediction)
@@ -26,7 +26,9 @@ def test_timesteps_use_pythons_rounding():
     assert [step.timestep for step in plan_steps(7)] == [999, 832, 666, 500, 333, 166, 0]
 
 
-@pytest.mark.parametrize(("prediction", "their_name"), [("noise", "epsilon"), ("v", "v_prediction")])
+@pytest.mark.parametrize(
+    ("prediction", "their_name"), [("noise", "epsilon"), ("v", "v_prediction"), ("clean", "sample")]
+)
 @pytest.mark.parametrize(("channels", "variance"), [(4, "fixed_small"), (8, "learned_range")])
 def test_ancestral_matches_diffusers(prediction, their_name, channels, variance):
     diffusers = pytest.importorskip("diffusers")

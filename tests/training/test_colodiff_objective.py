@@ -84,6 +84,24 @@ def test_loss_is_equation_7_on_the_frames_that_are_not_context(tmp_path, predict
     assert loss.item() == pytest.approx(4, rel=1e-4)
 
 
+def test_a_clean_prediction_is_scored_as_its_v_up_to_a_cap_and_context_is_noised(tmp_path):
+    examples = make_examples(tmp_path, prediction="clean", context_share=1.0, context_noise=200)
+    batch = {key: torch.from_numpy(value) for key, value in draw(examples, 64).items()}
+    clean, noise, context = batch["clean"], batch["noise"], batch["is_context"]
+
+    def off_by_two(latents, timesteps, labels):
+        assert 150 < timesteps[context].max() <= 200
+        signal = SIGNAL[timesteps][:, :, None, None, None]
+        noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
+        torch.testing.assert_close(latents[timesteps > 0], noisy[timesteps > 0], rtol=1e-4, atol=1e-4)
+        return clean + 2
+
+    weights = 1 / (1 - SIGNAL[batch["timestep"]])  # v = (sqrt(signal) noisy - clean) / sqrt(1 - signal)
+    assert weights.max() > 10
+    loss = ColoDiffObjective(ColoDiff(examples.config), "vae", 8).loss(off_by_two, batch)
+    assert loss.item() == pytest.approx(4 * weights.clamp(max=10).mean().item(), rel=1e-4)
+
+
 def make_trainer(examples, device, **settings):
     objective = ColoDiffObjective(ColoDiff(examples.config), "vae", 8)
     return Trainer(objective, LoopSettings(learning_rate=1e-3, **settings), Accelerator(), device)

@@ -72,6 +72,23 @@ def unbroken(tmp_path_factory):
     return files_in(folder)
 
 
+def test_the_learning_rate_rises_holds_and_falls():
+    settings = LoopSettings(steps=8, learning_rate=4.0, warmup_steps=2, decay_steps=4)
+    assert [settings.learning_rate_at(step) for step in range(8)] == [2, 4, 4, 4, 4, 3, 2, 1]
+
+
+def test_muon_takes_the_matrices_and_resumes_exactly(tmp_path):
+    train(tmp_path / "whole", optimizer="muon")
+    train(tmp_path / "parts", optimizer="muon", steps=4)
+    train(tmp_path / "parts", optimizer="muon", resume=True)
+    whole, parts = (
+        load_file(tmp_path / run / "checkpoints/step-00000006/state.safetensors") for run in ("whole", "parts")
+    )
+    assert {"2.weight/momentum_buffer", "2.bias/exp_avg"} <= whole.keys()
+    assert "2.weight/exp_avg" not in whole
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+
+
 def test_each_epoch_visits_every_example_in_a_new_order():
     epochs = np.reshape([draw_sample(Points(7), 0, index)["position"] for index in range(21)], (3, 7))
     assert (np.sort(epochs) == np.arange(7)).all()

@@ -28,7 +28,8 @@ class PhantomClip(NamedTuple):
 def check_clip_size(frames: int, height: int, width: int) -> None:
     if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
         raise ValueError(f"width and height must be from 1 to {MAX_SIDE}, not {width}x{height}")
-    if not 1 <= frames <= (most := min(MAX_FRAMES, MAX_PIXELS // (height * width))):
+    most = min(MAX_FRAMES, MAX_PIXELS // (height * width))
+    if not 1 <= frames <= most:
         raise ValueError(f"a phantom clip of {width}x{height} has from 1 to {most} frames, not {frames}")
 
 

@@ -52,7 +52,7 @@ def trace_wall(colon: Colon, origin: Tensor, rays: Tensor) -> Hits:
 
 def trace_polyps(colon: Colon, origin: Tensor, rays: Tensor) -> Hits:
     """The nearest polyp on each ray, at an infinite depth where there is none."""
-    centres, radii = colon.polyps(origin[:, 2, 0], round(REACH / POLYP_SPACING) + 1)
+    centres, radii = colon.polyps(origin[:, 2, 0], round(REACH / POLYP_SPACING) + 2)  # the first is behind
     offsets = centres - origin.mT  # (frames, polyps, 3)
     length = rays.square().sum(1, keepdim=True)
     closest = (offsets[..., None] * rays[:, None]).sum(2) / length  # (frames, polyps, rays); no matmul, for TF32's sake

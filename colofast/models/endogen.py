@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from colofast import ops
+from colofast.models import endogen_decoding
 from colofast.models.checkpoints import load_weights, read_weights
 from colofast.models.checks import check_indices
 from colofast.models.endogen_config import HEAD_DIM, EndoGenConfig
 from colofast.nn import SATMask
+from colofast.ops.sample_tokens import TokenSampling
+from colofast.sampling import Generators
 
 CLASS_TABLE = "cls_embedding.embedding_table.weight"
 
@@ -151,6 +154,23 @@ class EndoGen(nn.Module):
                 checkpoint(layer, x, pending, rope, use_reentrant=False) if recompute else layer(x, pending, rope)
             )
         return self.norm(x, pending)[1]
+
+    def generate(
+        self, labels: Tensor, guidance_scale: float = 1.0, top_k: int = 2000, top_p: float = 1.0,
+        temperature: float = 1.0, generator: Generators = None, progress: endogen_decoding.Progress | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Tokens (B, grid_size²) for `labels`, which is (B,) or (B, attributes). Temperature 0 is greedy.
+
+        `generator` is one, or one for each clip. `progress` is called every few tokens with how many are done.
+        """
+        sampling = TokenSampling(guidance_scale, top_k, top_p, temperature)
+        if not isinstance(labels, Tensor) or labels.ndim == 0:
+            raise ValueError(f"labels must be a tensor of indices, (batch,) or (batch, attributes), not {labels!r}")
+        return endogen_decoding.generate(self, self.checked_labels(labels, len(labels)), sampling, generator, progress)
+
+    def release_cache(self) -> None:
+        """Free the KV cache and the CUDA graph that `generate` keeps on a GPU for its next call."""
+        endogen_decoding.release(self)
 
     def checked_labels(self, labels: Tensor | None, batch: int) -> Tensor:
         """`labels` as int64 (B, attributes) on the model's device, or a ValueError."""

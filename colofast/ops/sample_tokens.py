@@ -1,0 +1,137 @@
+"""From logits to a token: guidance, top-k, temperature, top-p and the draw.
+
+The draw is a race, in which the largest weight times an independent 1 / Exp(1) wins with exactly its share of the
+total. The vocabulary is laid out as a table; its rows race by their sums, then the winner's tokens race. So 16,384
+tokens need 256 random numbers, few enough to draw ahead from any generator. And unlike a search of the cumulative sum,
+a race keeps its winner when rounding nudges the logits, as another batch size does.
+"""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, dense, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.sample_tokens import LARGEST_VOCABULARY, sample_tokens_fwd
+
+FP32_RANGE = 1e-30, 1e30  # a temperature beyond it acts as its ends do, and would make 0 / 0 or inf / inf
+
+
+@dataclass(frozen=True)
+class TokenSampling:
+    guidance_scale: float = 1.0
+    top_k: int = 2000  # ties with the k-th are kept; 0 keeps every token
+    top_p: float = 1.0  # the token that crosses it is kept; among equals, lower indices come first
+    temperature: float = 1.0  # 0 is greedy
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.top_k, Integral) or self.top_k < 0:
+            raise ValueError(f"top_k must be a positive integer, or 0 to keep every token, not {self.top_k!r}")
+        ranges = [
+            ("guidance_scale", -FP32_RANGE[1], FP32_RANGE[1], "a finite number"),
+            ("top_p", 0.0, 1.0, "between 0 and 1"),
+            ("temperature", 0.0, math.inf, "a positive number, or 0 for greedy decoding"),
+        ]
+        for name, lowest, highest, wanted in ranges:
+            if not isinstance(value := getattr(self, name), Real) or not lowest <= float(value) <= highest:
+                raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+
+def _table(vocab: int) -> tuple[int, int]:
+    """(rows, columns): powers of two, about square."""
+    bits = max((vocab - 1).bit_length(), 2)
+    return 1 << bits // 2, 1 << (bits + 1) // 2
+
+
+def noise_size(vocab: int) -> int:
+    """How many random numbers one draw takes."""
+    return sum(_table(vocab))
+
+
+def race_noise_(uniform: Tensor) -> Tensor:
+    """Turns draws from [0, 1) into `sample_tokens`' noise, in place. It is finite and positive."""
+    return uniform.clamp_(min=2**-25).log_().reciprocal_().neg_()
+
+
+def token_weights(scores: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
+    """Each token's probability, up to a factor for each clip."""
+    weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp_()
+    if top_k is not None:
+        weights.mul_(scores >= scores.topk(top_k, sorted=False).values.amin(1, keepdim=True))
+    if top_p is not None:
+        ordered, order = weights.sort(descending=True, stable=True)
+        sums = ordered.cumsum(1)
+        ordered[:, 1:] *= sums[:, :-1] <= top_p * sums[:, -1:]
+        weights.scatter_(1, order, ordered)
+    return weights
+
+
+def sample_tokens_ref(
+    logits: Tensor, null: Tensor | None, noise: Tensor | None, guidance: float, temperature: float, top_k: int | None,
+    top_p: float | None,
+) -> Tensor:  # fmt: skip
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if null is not None:
+        scores = null + guidance * (scores - null)
+    if noise is None:
+        return scores.argmax(1)
+    vocab = scores.shape[1]
+    rows, cols = _table(vocab)
+    weights = F.pad(token_weights(scores, temperature, top_k, top_p), (0, rows * cols - vocab)).view(-1, rows, cols)
+    row = (weights.sum(2) * noise[:, :rows]).argmax(1)
+    col = (weights.gather(1, row.view(-1, 1, 1).expand(-1, 1, cols))[:, 0] * noise[:, rows:]).argmax(1)
+    return col.add_(row, alpha=cols).clamp_(max=vocab - 1)
+
+
+@torch.library.custom_op("colofast::sample_tokens", mutates_args=())
+def _sample(
+    logits: Tensor, null: Tensor | None, noise: Tensor | None, guidance: float, temperature: float, top_k: int | None,
+    top_p: float | None,
+) -> Tensor:  # fmt: skip
+    noise = noise if noise is None or noise.stride(1) == 1 else noise.contiguous()
+    table = _table(logits.shape[1])
+    return sample_tokens_fwd(logits.contiguous(), dense(null), noise, table, guidance, temperature, top_k, top_p)
+
+
+@_sample.register_fake
+def _(logits: Tensor, *rest: object) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=torch.long)
+
+
+def sample_tokens(logits: Tensor, noise: Tensor | None, sampling: TokenSampling, null: Tensor | None = None) -> Tensor:
+    """One token for each row of `logits` (B, vocab), always in range. `null` is the unconditional logits, for guidance.
+
+    `noise` is `race_noise_(torch.rand(B, noise_size(vocab)))`; greedy decoding needs none.
+    """
+    if logits.ndim != 2 or logits.shape[1] == 0 or not logits.is_floating_point():
+        raise ValueError(f"logits must be floating point (batch, vocab), and got {logits.dtype} {tuple(logits.shape)}")
+    clips, vocab = logits.shape
+    if sampling.greedy:
+        noise = None
+    elif noise is None or noise.shape != (clips, noise_size(vocab)) or noise.dtype != torch.float32:
+        found = None if noise is None else f"{noise.dtype} {tuple(noise.shape)}"
+        raise ValueError(f"noise must be float32 and shaped {(clips, noise_size(vocab))}, and got {found}")
+    if null is None and sampling.guidance_scale != 1:
+        raise ValueError(f"guidance_scale {sampling.guidance_scale} needs the null logits; give them, or leave it at 1")
+    check_alike("shape", logits=logits, null=null)
+    check_alike("device", logits=logits, null=null, noise=noise)
+
+    obstacle = triton_obstacle(logits)
+    if obstacle is None and vocab > LARGEST_VOCABULARY:
+        obstacle = f"it takes a vocabulary of up to {LARGEST_VOCABULARY}, not {vocab}"
+    chosen = choose("sample_tokens", {"triton": obstacle}, "triton" if logits.is_cuda else "torch")
+    return (sample_tokens_ref if chosen == "torch" else _sample)(
+        logits.detach(), None if null is None else null.detach(), noise, float(sampling.guidance_scale),
+        min(max(float(sampling.temperature), FP32_RANGE[0]), FP32_RANGE[1]),
+        int(sampling.top_k) if 0 < sampling.top_k < vocab else None,
+        float(sampling.top_p) if sampling.top_p < 1 else None,
+    )  # fmt: skip

@@ -1,0 +1,167 @@
+"""A few vectors times a weight matrix, with what comes before and after in a GPT layer fused in.
+
+    before                          after
+    RMSNorm                         RoPE and the cache write (Q, K, V); SwiGLU (w1, w3); nothing (logits)
+    the merge of attention's splits the residual add (wo)
+    nothing                         the residual add (w2)
+
+A program owns a tile of outputs and sums all of K itself, so programs never meet. Everything is contiguous.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from colofast.kernels.decode_attention import load_merged
+from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
+from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Route, await_inputs, overlap_options, size_key
+from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch, tuned
+
+
+@triton.jit
+def _tensor_core_product(
+    x_ptr: tl.tensor, norm_ptr: tl.tensor, w_rows: tl.tensor, row: tl.tensor, rows: tl.tensor,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """(x * norm) wᵀ as (R, N), and the sums of x² as (R, 1)."""
+    acc = tl.zeros([row.shape[0], w_rows.shape[0]], tl.float32)
+    squares = tl.zeros([row.shape[0], BLOCK_K], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        ks = start + tl.arange(0, BLOCK_K)
+        x = tl.load(x_ptr + row[:, None] * K + ks[None, :], (row[:, None] < rows) & (ks[None, :] < K), 0.0)
+        w = tl.load(w_rows[None, :] + ks[:, None], ks[:, None] < K, 0.0)
+        if norm_ptr is not None:
+            squares += x.to(tl.float32) * x.to(tl.float32)
+            x *= tl.load(norm_ptr + ks[None, :], ks[None, :] < K, 0.0)
+        acc = tl.dot(x, w, acc, input_precision=PRECISION)
+    return acc, tl.sum(squares, 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize_on_alignment=["position_ptr"])
+def _decode_linear_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, out_ptr: tl.tensor, norm_ptr: tl.tensor, lse_ptr: tl.tensor,
+    up_ptr: tl.tensor, rope_ptr: tl.tensor, cache_ptr: tl.tensor, position_ptr: tl.tensor,
+    rows: tl.tensor, eps: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, SPLITS: tl.constexpr,
+    RESIDUAL: tl.constexpr, MATVEC: tl.constexpr, OVERLAP: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_S: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
+    col = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    source = tl.minimum(col, N - 1).to(tl.int64)  # columns past the end repeat the last, and are not stored
+    w_rows = w_ptr + source * K
+    if up_ptr is not None:  # gate and value alternate, so that a tile holds both of each pair
+        w_rows = tl.where(source % 2 == 0, w_ptr, up_ptr) + source // 2 * K
+    if MATVEC:
+        # The program's whole share of the matrix is requested at once, before its input need exist. A step reads it
+        # only this once, so it should not push the KV cache out of L2.
+        ks = tl.arange(0, BLOCK_K)[None, None, :]
+        w = tl.load(w_rows[None, :, None] + ks, ks < K, 0.0, eviction_policy="evict_first")
+        if norm_ptr is not None:
+            norm = tl.load(norm_ptr + ks, ks < K, 0.0, eviction_policy="evict_first")
+
+    await_inputs(OVERLAP)
+    # What the last lines need is requested first, so that its latency passes under the product.
+    out_ptrs, inside = out_ptr + row[:, None] * N + col[None, :], (row[:, None] < rows) & (col[None, :] < N)
+    if RESIDUAL:
+        residual = tl.load(out_ptrs, inside)
+    if cache_ptr is not None:
+        position = tl.load(position_ptr)
+        rotation = load_rotation(rope_ptr, position, col[None, :], K, DIM, CAPACITY)
+
+    if MATVEC:
+        if lse_ptr is not None:
+            x = load_merged(x_ptr, lse_ptr, row, rows, K, DIM, SPLITS, BLOCK_S, BLOCK_K)
+        else:
+            x = tl.load(x_ptr + row[:, None, None] * K + ks, (row[:, None, None] < rows) & (ks < K), 0.0).to(tl.float32)
+        if norm_ptr is not None:
+            squares = tl.sum(x * x, 2)
+            x *= norm.to(tl.float32)
+        acc = tl.sum(x * w.to(tl.float32), 2)
+    else:
+        acc, squares = _tensor_core_product(x_ptr, norm_ptr, w_rows, row, rows, K, BLOCK_K, PRECISION)
+    if norm_ptr is not None:
+        acc *= tl.rsqrt(squares / K + eps)  # one factor for each row, so it can follow the product
+
+    if cache_ptr is not None:
+        rotate_and_store(
+            acc, rotation, out_ptr, cache_ptr, position, row[:, None], col[None, :], rows, K, DIM, CAPACITY
+        )
+    elif up_ptr is not None:
+        gate, value = split_pairs(acc)
+        pair = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        hidden = gate * tl.sigmoid(gate) * value
+        tl.store(out_ptr + row[:, None] * (N // 2) + pair, hidden, (row[:, None] < rows) & (pair < N // 2))
+    elif RESIDUAL:
+        tl.store(out_ptrs, residual.to(tl.float32) + acc, inside)
+    else:
+        tl.store(out_ptrs, acc, inside)
+
+
+def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config:
+    gpu = describe(x.device)
+    if route == Route.MATVEC:
+        # A thread takes 8 elements of each of the tile's rows. GPT-B's matrices make 192 to 2,048 programs.
+        block = triton.next_power_of_2(k)
+        tiles = {"BLOCK_R": min(triton.next_power_of_2(rows), MOST_MATVEC_ROWS), "BLOCK_K": block}
+        tiles |= {"BLOCK_N": 8 if n >= 16 * gpu.multiprocessors else 4, "num_warps": min(max(block // 256, 1), 8)}
+    else:
+        # Each tile of rows reads the matrix again from L2, and each tile of columns reads x: as wide as fills the GPU.
+        height = 16 if rows <= 16 else 32
+        enough = (w for w in (64, 32) if triton.cdiv(rows, height) * triton.cdiv(n, w) >= 0.9 * gpu.multiprocessors)
+        tiles = {"BLOCK_R": height, "BLOCK_N": next(enough, 16), "BLOCK_K": 32 if x.dtype == torch.float32 else 128}
+        tiles |= {"num_warps": 4, "num_stages": 4}
+    if gpu.architecture == "interpreter":  # where time goes by the program
+        tiles["BLOCK_N"] = 256
+    return tiles | ALL_REGISTERS
+
+
+def _launch(
+    route: Route, overlap: bool, x: Tensor, weight: Tensor, out: Tensor, *, norm: Tensor | None = None,
+    eps: float = 0.0, lse: Tensor | None = None, up: Tensor | None = None, rope: Tensor | None = None,
+    cache: Tensor | None = None, position: Tensor | None = None, **constants: Any,
+) -> Tensor:  # fmt: skip
+    rows, n, k = len(out), len(weight) * (1 if up is None else 2), weight.shape[1]
+    key = f"{size_key(rows, x.dtype)} {route.name.lower()} n={n} k={k}"
+    config = tuned("decode_linear", key, _default_tiles(route, rows, n, k, x), x.device)
+    launch(
+        _decode_linear_kernel, (triton.cdiv(n, config["BLOCK_N"]), triton.cdiv(rows, config["BLOCK_R"])), x.device,
+        x, weight, out, norm, lse, up, rope, cache, position, rows, eps,
+        N=n, K=k, MATVEC=route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
+        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "BLOCK_S": 1, "RESIDUAL": False} | constants,
+        **config, **overlap_options(overlap),
+    )  # fmt: skip
+    return out
+
+
+def norm_qkv(
+    route: Route, overlap: bool, x: Tensor, norm: Tensor, wqkv: Tensor, rope: Tensor, cache: Tensor, position: Tensor,
+    eps: float,
+) -> Tensor:  # fmt: skip
+    """Q after RoPE. K and V go to the cache."""
+    return _launch(
+        route, overlap, x, wqkv, torch.empty_like(x), norm=norm, eps=eps, rope=rope, cache=cache, position=position,
+        DIM=cache.shape[4], CAPACITY=cache.shape[3],
+    )  # fmt: skip
+
+
+def norm_swiglu(route: Route, overlap: bool, x: Tensor, norm: Tensor, w1: Tensor, w3: Tensor, eps: float) -> Tensor:
+    return _launch(route, overlap, x, w1, x.new_empty((len(x), len(w1))), norm=norm, eps=eps, up=w3)
+
+
+def norm_logits(route: Route, overlap: bool, x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Tensor:
+    logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
+    return _launch(route, overlap, x, weight, logits, norm=norm, eps=eps)
+
+
+def add_product(
+    route: Route, overlap: bool, residual: Tensor, x: Tensor, weight: Tensor, lse: Tensor | None = None
+) -> None:
+    """residual += x weightᵀ. With `lse`, x is attention's splits, which only the matrix-vector route takes."""
+    merge = {}
+    if lse is not None:
+        merge = {"DIM": x.shape[2] // lse.shape[2], "SPLITS": len(x), "BLOCK_S": triton.next_power_of_2(len(x))}
+    _launch(route, overlap, x, weight, residual, lse=lse, RESIDUAL=True, **merge)

@@ -6,7 +6,7 @@ Tokens stay (batch, frames, patches, width) throughout. With no content embeddin
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,14 @@ from colofast.nn import GeluMLP, TimeStreamAttention, ValueEmbedAttention
 
 # A branch's output and its gate, not yet added to the tokens: the next norm does that in the same pass.
 Pending = tuple[Tensor, Tensor] | tuple[None, None]
+
+
+class Prepared(NamedTuple):
+    """All that a pass needs besides the latents, so that a sampler can make it ahead of its steps."""
+
+    modulation: Tensor  # from `ColoDiff.modulate`
+    positions: Tensor  # this and the next from `ColoDiff.codes`
+    frame_codes: Tensor
 
 
 class Block(nn.Module):
@@ -76,27 +84,31 @@ class ColoDiff(nn.Module):
             if isinstance(layer, nn.Linear):
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, latents: Tensor, timesteps: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The predicted noise (or v), shaped like `latents`; a learned variance doubles the channels.
+    def forward(self, latents: Tensor, timesteps: Tensor | Prepared, labels: Tensor | None = None) -> Tensor:
+        """The prediction that the configuration names, shaped like `latents`; a learned variance doubles the channels.
 
         `latents` is (batch, frames, channels, height, width). `timesteps` is (batch,) or (batch, frames). `labels` is
         (batch,) or (batch, attributes), where the index after an attribute's last value is its null; None is all null.
+        A `Prepared` stands in for both.
         """
         self._check(latents, timesteps)
+        prepared = timesteps
+        if not isinstance(prepared, Prepared):
+            prepared = Prepared(self.modulate(prepared, labels), *self.codes(latents.shape))
         config, patch = self.config, self.config.patch_size
-        frames, rows, cols = latents.shape[1], latents.shape[3] // patch, latents.shape[4] // patch
+        rows, cols = latents.shape[3] // patch, latents.shape[4] // patch
 
         patches = latents.unflatten(4, (cols, patch)).unflatten(3, (rows, patch)).permute(0, 1, 3, 5, 2, 4, 6)
-        patches = patches.flatten(4).flatten(2, 3).to(self.pos_embed.dtype)  # (B, F, P, channels × patch²)
-        x = self.patch_embed(patches) + self._positions(rows, cols)
+        patches = patches.to(self.pos_embed.dtype, memory_format=torch.contiguous_format)  # one copy does both
+        patches = patches.flatten(4).flatten(2, 3)  # (B, F, P, channels × patch²)
+        x = self.patch_embed(patches) + prepared.positions
         embed = None if self.content_encoder is None else self.content_encoder(patches)
-        condition = self._condition(timesteps, labels)  # (B, 1 or F, 1, width)
-        modulation = self.modulation(F.silu(condition)).unflatten(-1, (-1, config.width)).unbind(-2)
+        modulation = prepared.modulation.unflatten(-1, (-1, config.width)).unbind(-2)
 
         pending: Any = (None, None)
         for index, block in enumerate(self.blocks):
             if index == 1:
-                x = x + self._frame_codes(frames)
+                x = x + prepared.frame_codes
             arguments = x, pending, modulation[6 * index : 6 * index + 6], embed
             recompute = self.gradient_checkpointing and torch.is_grad_enabled()
             x, pending = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
@@ -105,35 +117,37 @@ class ColoDiff(nn.Module):
         out = out.unflatten(3, (patch, patch, config.out_channels)).unflatten(2, (rows, cols))
         return out.permute(0, 1, 6, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
 
-    def _positions(self, rows: int, cols: int) -> Tensor:
-        if (rows * self.config.patch_size, cols * self.config.patch_size) == self.config.latent_size:
-            return self.pos_embed
-        return position_table(rows, cols, self.config.width, self.pos_embed.device).to(self.pos_embed.dtype)
-
-    def _frame_codes(self, frames: int) -> Tensor:
-        if frames == self.config.frames:
-            return self.frame_embed[:, None]
-        return frame_table(frames, self.config.width, self.frame_embed.device).to(self.frame_embed.dtype)[:, None]
-
-    def _condition(self, timesteps: Tensor, labels: Tensor | None) -> Tensor:
+    def modulate(self, timesteps: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Every norm's shift, scale and gate: (batch, n, 1, values) for (batch, n) timesteps, of frames or of steps."""
         device = self.pos_embed.device
-        per_frame = timesteps if timesteps.ndim == 2 else timesteps[:, None]
-        condition = self.time_mlp(timestep_features(per_frame.to(device)).to(self.pos_embed.dtype))
+        table = timesteps if timesteps.ndim == 2 else timesteps[:, None]
+        condition = self.time_mlp(timestep_features(table.to(device)).to(self.pos_embed.dtype))
         if labels is not None:
             labels = self._checked_labels(labels, len(timesteps)).to(device)
-        table: Any
-        for attribute, table in enumerate(self.prototypes):
-            condition = condition + (table.weight[-1] if labels is None else table(labels[:, attribute, None]))
-        return condition[:, :, None]
+        prototypes: Any
+        for attribute, prototypes in enumerate(self.prototypes):
+            rows = prototypes.weight[-1] if labels is None else prototypes(labels[:, attribute, None])
+            condition = condition + rows
+        return self.modulation(F.silu(condition[:, :, None]))
 
-    def _check(self, latents: Tensor, timesteps: Tensor) -> None:
+    def codes(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The codes of positions, (patches, width), and of frames, (frames, 1, width), for latents of this shape."""
+        config, positions, frame_codes = self.config, self.pos_embed, self.frame_embed
+        if tuple(shape[3:]) != config.latent_size:
+            rows, cols = shape[3] // config.patch_size, shape[4] // config.patch_size
+            positions = position_table(rows, cols, config.width, positions.device).to(positions.dtype)
+        if shape[1] != config.frames:
+            frame_codes = frame_table(shape[1], config.width, frame_codes.device).to(frame_codes.dtype)
+        return positions, frame_codes[:, None]
+
+    def _check(self, latents: Tensor, timesteps: Tensor | Prepared) -> None:
         channels, patch, shape = self.config.channels, self.config.patch_size, latents.shape
         if latents.ndim != 5 or shape[2] != channels or shape[3] % patch or shape[4] % patch:
             raise ValueError(
                 f"latents must be (batch, frames, {channels}, height, width) with sides that are multiples of {patch}, "
                 f"and got {tuple(shape)}"
             )
-        if timesteps.shape != shape[:1] and timesteps.shape != shape[:2]:
+        if isinstance(timesteps, Tensor) and timesteps.shape != shape[:1] and timesteps.shape != shape[:2]:
             raise ValueError(
                 f"timesteps must be {tuple(shape[:1])} or {tuple(shape[:2])}, not {tuple(timesteps.shape)}"
             )

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -97,3 +98,13 @@ def clip_labels(label: Label | Sequence[Label], clips: int, attributes: Attribut
 def sampling_bar(steps: Iterable[Any] | None, show: bool, unit: str = "step", total: int | None = None) -> tqdm:
     """A progress bar that shows only on a terminal."""
     return tqdm(steps, total=total, desc="Sampling", unit=unit, leave=False, disable=None if show else True)
+
+
+@contextmanager
+def explain_out_of_memory(advice: str) -> Iterator[None]:
+    """Puts `advice`, on which arguments to lower, ahead of torch's account of running out of GPU memory."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.args = (f"out of memory on the GPU; {advice}. {error}",)
+        raise

@@ -1,11 +1,12 @@
 """Sampling ColoDiff: labels in, uint8 frames out."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +18,19 @@ from colofast.pipelines.base import (
     check_guidance,
     clip_labels,
     count_clips,
+    explain_out_of_memory,
     sampling_bar,
 )
+from colofast.pipelines.colodiff_denoiser import Denoiser, Workspace
+from colofast.pipelines.colodiff_windows import count_context_frames, windows
+from colofast.pipelines.decoding import Decoding, empty_video, one_ahead
 from colofast.pipelines.labels import Label
 from colofast.pipelines.storage import load_model, save_model
-from colofast.sampling import Generators, GraphCache, Step, draw_noise, guided, plan_steps
+from colofast.pipelines.stream import Controls, Stream
+from colofast.sampling import Generators, GraphCache, draw_noise, plan_steps
 
 MAX_FRAMES = 256
+BATCH_TOKENS = 2**15  # fill a GPU. More clips than that go in turn, each decoded while the next is denoised.
 # (pipeline, step index, timestep, {"latents": ...}); it may return a dictionary with new latents.
 Callback = Callable[[Any, int, int, dict[str, Tensor]], Mapping[str, Tensor] | None]
 
@@ -36,7 +43,15 @@ class ColoDiffPipeline(Pipeline):
             raise ValueError(f"the model takes {model.config.channels} channels, and {codec.name} has {codec.channels}")
         self.model, self.codec, self.fps = model, codec, fps
         self.cuda_graphs = cuda_graphs
-        self.model_graphs, self.decoder_graphs = GraphCache(), GraphCache()
+        self._workspace = Workspace()
+
+    @property
+    def model_graphs(self) -> GraphCache:
+        return self._workspace.model_graphs
+
+    @property
+    def decoder_graphs(self) -> GraphCache:
+        return self._workspace.decoder_graphs
 
     @classmethod
     def from_folder(cls, folder: Path, vae: str | Path | None = None) -> Self:
@@ -44,6 +59,8 @@ class ColoDiffPipeline(Pipeline):
         return cls(model, FrameCodec.load(vae or vae_name), fps)
 
     def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # a stream may still be decoding with these weights
         self.model_graphs.clear()
         self.decoder_graphs.clear()
         super()._move(device, dtype)
@@ -52,7 +69,6 @@ class ColoDiffPipeline(Pipeline):
         """Save the model in its present dtype. The VAE is recorded by name, not copied."""
         save_model(folder, self.model, self.codec.name, self.fps, overwrite)
 
-    @torch.no_grad()
     def __call__(
         self,
         label: Label | Sequence[Label] = None,
@@ -80,14 +96,66 @@ class ColoDiffPipeline(Pipeline):
         shape = self._latent_shape(num_clips, num_frames, height, width, latents)
         labels = clip_labels(label, num_clips, config.attributes)
 
-        start = draw_noise(shape, generator, self.device) if latents is None else latents.to(self.device, torch.float32)
-        bar = sampling_bar(steps, progress)
-        with torch.autocast(self.device.type, enabled=False), bar:  # a caller's autocast would freeze into the graphs
-            clean = self._denoise(start, labels, bar, guidance_scale, generator, callback_on_step_end)
-            frames = self._decode(clean)
-        if not clean.isfinite().all():
-            raise ValueError(f"sampling gave NaN or infinity: the weights are damaged, or overflow {self.dtype}")
-        return Clips(frames, clean, self.fps)
+        tokens = shape[1] * shape[3] * shape[4] // config.patch_size**2
+        at_once = num_clips if callback_on_step_end else max(BATCH_TOKENS // tokens, 1)  # a callback sees every clip
+        batches = [slice(first, first + at_once) for first in range(0, num_clips, at_once)]
+        video = empty_video(self.codec, shape)
+
+        def start(batch: slice) -> Decoding:
+            current, own = noise[batch], generator[batch] if isinstance(generator, Sequence) else generator
+            denoiser = Denoiser(self, self._workspace, current.shape, labels[batch], steps, guidance_scale)
+            for index, step in enumerate(steps):
+                current = denoiser.advance(current, index, own)
+                if callback_on_step_end is not None:
+                    changes = callback_on_step_end(self, index, step.timestep, {"latents": current})
+                    current = (changes or {}).get("latents", current)
+                    denoiser.refresh()  # it may have changed the model too
+                bar.update()
+            return self._workspace.decode(self, current, video[batch])
+
+        with self.sampling(), sampling_bar(None, progress, total=len(batches) * len(steps)) as bar:
+            noise = draw_noise(shape, generator, self.device) if latents is None else latents
+            noise = noise.to(self.device, torch.float32)
+            clean = []
+            for decoding in one_ahead(map(start, batches)):
+                decoding.frames()
+                clean.append(decoding.latents)
+            return Clips(video.numpy(), torch.cat(clean), self.fps)
+
+    def stream(
+        self,
+        label: Label = None,
+        *,
+        height: int | None = None,
+        width: int | None = None,
+        window_frames: int | None = None,
+        context_frames: int | None = None,
+        num_inference_steps: int = 10,
+        guidance_scale: float = 1.0,
+        sampler: str = "ddim",
+        generator: torch.Generator | None = None,
+    ) -> Stream:
+        """Endless uint8 (height, width, 3) frames, made a window at a time as they are read.
+
+        A window has `window_frames` frames, by default the model's own number. After the first, `context_frames` of
+        them repeat the end of the window before, and the rest are new.
+        """
+        config = self.model.config
+        controls = Controls(
+            config, sampler,
+            label=label, guidance_scale=guidance_scale, num_inference_steps=num_inference_steps, generator=generator,
+        )  # fmt: skip
+        window_frames = max(config.frames, 2) if window_frames is None else window_frames
+        context_frames = count_context_frames(config, window_frames, context_frames)
+        shape = self._latent_shape(1, window_frames, height, width, None)
+        return Stream(controls, partial(windows, self, shape, context_frames))
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """The state that sampling runs in. A caller's autocast would freeze into the graphs."""
+        advice = "lower height and width, the number of frames or num_clips, or set guidance_scale to 1"
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), explain_out_of_memory(advice):
+            yield
 
     def _latent_shape(
         self, clips: int, frames: int | None, height: int | None, width: int | None, latents: Tensor | None
@@ -110,46 +178,6 @@ class ColoDiffPipeline(Pipeline):
                 f"this model was trained on {trained[0]} frames of {trained[2]}x{trained[1]}, so expect poor video; "
                 "fine-tune it with "
                 f"`colofast train colodiff VIDEOS --init MODEL --size {width}x{height} --frames {frames} -o RUN`",
-                stacklevel=4,
+                stacklevel=3,
             )
         return shape
-
-    def _denoise(
-        self,
-        latents: Tensor,
-        labels: list[list[int]],
-        steps: Sequence[Step],
-        guidance_scale: float,
-        generator: Generators,
-        callback: Callback | None,
-    ) -> Tensor:
-        config = self.model.config
-        denoiser = self.model_graphs.bind(self.model) if self.cuda_graphs else self.model
-        is_guided = guidance_scale != 1 and any(own != config.null_labels for own in labels)
-        if is_guided:  # the null pass shares the batch
-            labels = labels + [config.null_labels] * len(labels)
-        indices = torch.tensor(labels, dtype=torch.long, device=self.device)
-
-        for index, step in enumerate(steps):
-            timesteps = torch.full((len(labels),), step.timestep, device=self.device)
-            output = denoiser(torch.cat([latents, latents]) if is_guided else latents, timesteps, indices)
-            if is_guided:
-                conditional, null = output.chunk(2)
-                output = guided(conditional, null, guidance_scale, config.channels)
-            noise = draw_noise(latents.shape, generator, self.device) if step.log_variances else None
-            latents = step.advance(latents, output, noise)
-            if callback is not None:
-                latents = (callback(self, index, step.timestep, {"latents": latents}) or {}).get("latents", latents)
-                if self.cuda_graphs:  # it may have changed the model too
-                    denoiser = self.model_graphs.bind(self.model)
-        return latents
-
-    def _decode(self, latents: Tensor) -> np.ndarray:
-        decoder = self.decoder_graphs.bind(self.codec) if self.cuda_graphs else self.codec
-        clips, frames, _, height, width = latents.shape
-        size = (height * self.codec.downscale, width * self.codec.downscale, 3)
-        video = torch.empty((clips * frames, *size), dtype=torch.uint8, device="cpu")
-        chunks = self.codec.split(latents.flatten(0, 1))
-        for chunk, destination in zip(chunks, video.split(len(chunks[0])), strict=True):
-            destination.copy_(decoder(chunk))
-        return video.unflatten(0, (clips, frames)).numpy()

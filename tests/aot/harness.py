@@ -7,7 +7,7 @@ every shipped configuration.
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from unittest import mock
 
@@ -27,6 +27,7 @@ class Case:
     run: Callable[[], object]  # calls launchers on meta tensors
     tensor_cores: bool | tuple[str, ...] = False  # every kernel must use them, or those with these names
     vector_loads: bool | tuple[str, ...] = True  # likewise
+    other_faults: Callable[[object], Iterable[str]] = lambda kernel: ()
 
 
 def meta(*shape, dtype=torch.float16):
@@ -72,3 +73,4 @@ def faults(kernel, case, capability):
         yield "has no tensor-core instruction"
     if expected(case.vector_loads) and not re.search(r"ld\.global\S*\.v[248]\.|cp\.async\.(cg|bulk)", ptx):
         yield "has no vector load"
+    yield from case.other_faults(kernel)

@@ -9,6 +9,7 @@ from colofast.ops.attention import (
 from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
+from colofast.ops.linear_cross_entropy import linear_cross_entropy
 from colofast.ops.modulated_norm import modulated_norm
 from colofast.ops.pda import pda
 from colofast.ops.residual_add import residual_add
@@ -22,6 +23,7 @@ __all__ = [
     "gelu_mlp",
     "group_norm_silu",
     "kan_linear",
+    "linear_cross_entropy",
     "modulated_norm",
     "pda",
     "residual_add",

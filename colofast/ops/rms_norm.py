@@ -1,10 +1,17 @@
 """The step between two branches of a Llama block."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import compute_dtype
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, dense, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.rms_norm import rms_norm_bwd, rms_norm_fwd
+
+MAX_WIDTH = 4096  # a row and its running sum stay in one program's registers
 
 
 def rms_norm_ref(
@@ -17,8 +24,80 @@ def rms_norm_ref(
     return x, (normed * weight).to(compute_dtype(x))
 
 
+@torch.library.custom_op("colofast::rms_norm", mutates_args=())
+def _forward(
+    x: Tensor, weight: Tensor, branch: Tensor | None, seed: Tensor | None, rate: float, eps: float, dtype: torch.dtype
+) -> list[Tensor]:
+    return rms_norm_fwd(dense(x), dense(weight), dense(branch), seed, rate, eps, dtype)
+
+
+@_forward.register_fake
+def _(
+    x: Tensor, weight: Tensor, branch: Tensor | None, seed: Tensor | None, rate: float, eps: float, dtype: torch.dtype
+) -> list[Tensor]:
+    out = x.new_empty(x.shape, dtype=dtype)
+    return [out] if branch is None else [out, x.new_empty(x.shape)]
+
+
+@torch.library.custom_op("colofast::rms_norm_backward", mutates_args=())
+def _backward(
+    grads: list[Tensor], residual: Tensor, weight: Tensor, seed: Tensor | None, rate: float, eps: float,
+    branch_dtype: torch.dtype | None,
+) -> list[Tensor]:  # fmt: skip
+    dresidual = None if branch_dtype is None else dense(grads[1])
+    return rms_norm_bwd(dense(grads[0]), dresidual, dense(residual), dense(weight), seed, rate, eps, branch_dtype)
+
+
+@_backward.register_fake
+def _(
+    grads: list[Tensor], residual: Tensor, weight: Tensor, seed: Tensor | None, rate: float, eps: float,
+    branch_dtype: torch.dtype | None,
+) -> list[Tensor]:  # fmt: skip
+    results = [residual.new_empty(residual.shape), weight.new_empty(weight.shape)]
+    return results if branch_dtype is None else [*results, residual.new_empty(residual.shape, dtype=branch_dtype)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, branch, seed, rate, eps, _ = inputs
+    ctx.settings = rate, eps, None if branch is None else branch.dtype
+    ctx.save_for_backward(x if branch is None else output[1], weight, seed)
+
+
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    dx, dweight, *dbranch = _backward(grads, *ctx.saved_tensors, *ctx.settings)
+    return dx, dweight, dbranch[0] if dbranch else None, None, None, None, None
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
 def rms_norm(
     x: Tensor, weight: Tensor, branch: Tensor | None = None, dropout: float = 0.0, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
-    """`residual = x + dropout(branch)` and `RMSNorm(residual) * weight`."""
-    return rms_norm_ref(x, weight, branch, dropout, eps)
+    """`residual = x + dropout(branch)` and `RMSNorm(residual) * weight`, in one pass.
+
+    `x` and `branch` are (..., width); without a branch the residual is `x`. The residual keeps the dtype of `x`; under
+    autocast the second result has autocast's dtype, ready for the linear layer that follows.
+    """
+    if x.ndim == 0 or x.shape[-1] == 0 or not x.is_floating_point() or weight.shape != x.shape[-1:]:
+        raise ValueError(
+            f"x must be floating point and shaped (..., width), and weight (width,), "
+            f"and got {x.dtype} {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be a probability, from 0 to 1, and got {dropout!r}")
+    check_alike("shape", x=x, branch=branch)
+    check_alike("device", x=x, weight=weight, branch=branch)
+
+    width = x.shape[-1]
+    obstacle = triton_obstacle(x) or triton_obstacle(weight) or (None if branch is None else triton_obstacle(branch))
+    if width > MAX_WIDTH:
+        obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
+    if choose("rms_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "torch":
+        return rms_norm_ref(x, weight, branch, dropout, eps)
+
+    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
+    seed = torch.randint(2**62, (1,), device=x.device) if dropout and branch is not None else None
+    flat_branch = None if branch is None else branch.reshape(-1, width)
+    out, *residual = _forward(x.reshape(-1, width), weight, flat_branch, seed, float(dropout), eps, compute_dtype(x))
+    return residual[0].view(x.shape) if residual else x, out.view(x.shape)

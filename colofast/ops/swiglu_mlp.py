@@ -1,13 +1,63 @@
-"""Llama's feed-forward branch."""
+"""Llama's feed-forward branch. cuBLAS does the products; what is fused is the work between them."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.swiglu_mlp import swiglu_bwd, swiglu_fwd
 
 
 def swiglu_mlp_ref(x: Tensor, w1: Tensor, w3: Tensor, w2: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, w1)) * F.linear(x, w3), w2)
 
 
+@torch.library.custom_op("colofast::swiglu_linear", mutates_args=())
+def _swiglu_linear(hidden: Tensor, w2: Tensor) -> Tensor:
+    return F.linear(swiglu_fwd(hidden.contiguous()), w2)
+
+
+@_swiglu_linear.register_fake
+def _(hidden: Tensor, w2: Tensor) -> Tensor:
+    return hidden.new_empty((hidden.shape[0], w2.shape[0]))
+
+
+@torch.library.custom_op("colofast::swiglu_linear_backward", mutates_args=())
+def _backward(dout: Tensor, hidden: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
+    grad = (dout @ w2).to(hidden.dtype)  # a backward pass under autocast would otherwise change the dtype
+    return swiglu_bwd(hidden.contiguous(), grad), grad
+
+
+@_backward.register_fake
+def _(dout: Tensor, hidden: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), hidden.new_empty((hidden.shape[0], w2.shape[1]))
+
+
+def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor | None]:
+    dout = dout.contiguous()
+    dhidden, activation = _backward(dout, *ctx.saved_tensors)
+    return dhidden, dout.T @ activation if ctx.needs_input_grad[1] else None
+
+
+_swiglu_linear.register_autograd(_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+
+
 def swiglu_mlp(x: Tensor, w1: Tensor, w3: Tensor, w2: Tensor) -> Tensor:
-    """`w2(SiLU(w1 x) * w3 x)`."""
-    return swiglu_mlp_ref(x, w1, w3, w2)
+    """`w2(SiLU(w1 x) * w3 x)`; x is (..., in), w1 and w3 (hidden, in), w2 (out, hidden).
+
+    The first two products are one. Only their result is kept, and the backward kernel makes the activation again.
+    """
+    if not (w1.ndim == w2.ndim == 2 and w1.shape == w3.shape == (w2.shape[1], *x.shape[-1:])):
+        found = ", ".join(str(tuple(tensor.shape)) for tensor in (x, w1, w3, w2))
+        raise ValueError(f"swiglu_mlp takes (..., in), (hidden, in), (hidden, in), (out, hidden), and got {found}")
+    x, w1, w3, w2 = (tensor.to(compute_dtype(tensor)) for tensor in (x, w1, w3, w2))
+    for attribute in "dtype", "device":
+        check_alike(attribute, x=x, w1=w1, w3=w3, w2=w2)
+    if choose("swiglu_mlp", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
+        return swiglu_mlp_ref(x, w1, w3, w2)
+    out = _swiglu_linear(F.linear(x.reshape(-1, x.shape[-1]), torch.cat([w1, w3])), w2)
+    return out.view(*x.shape[:-1], w2.shape[0])

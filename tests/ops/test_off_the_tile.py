@@ -18,6 +18,14 @@ def group_norm(x, weight, bias, input_bias, residual):
     return ops.group_norm_silu(x, 3, weight, bias, input_bias=input_bias, residual=residual)
 
 
+def rope(qkv):
+    return ops.rope(qkv, torch.randn(5, 36, 2, device=qkv.device))
+
+
+def linear_cross_entropy(x, weight):
+    return ops.linear_cross_entropy(x, weight, torch.arange(7, device=x.device))
+
+
 CALLS = {
     "timestream_attention": (ops.timestream_attention, [FRAMES] * 4 + [(3, 72)]),
     "value_embed_attention": (ops.value_embed_attention, [TOKENS] * 4 + [(3, 72)]),
@@ -29,6 +37,10 @@ CALLS = {
     "residual_add": (residual_add, [IMAGES, IMAGES, (24,)]),
     "kan_linear_narrow": (ops.kan_linear, [(37, 21), (13, 21), (13, 21, 8), (13, 21)]),
     "kan_linear_wide": (ops.kan_linear, [(37, 5), (1301, 5), (1301, 5, 8), (1301, 5)]),
+    "rms_norm": (partial(ops.rms_norm, dropout=0.1), [(2, 7, 50), (50,), (2, 7, 50)]),
+    "rope": (rope, [(2, 5, 3, 3, 72)]),
+    "swiglu_mlp": (ops.swiglu_mlp, [(7, 24), (50, 24), (50, 24), (9, 50)]),
+    "linear_cross_entropy": (linear_cross_entropy, [(7, 24), (50, 24)]),
     "sat_mask_paper": (ops.sat_mask, [(3, 21, 50)]),
     "sat_mask_released": (partial(ops.sat_mask, rule="released"), [(3, 21, 50)]),
 }

@@ -1,0 +1,68 @@
+"""Turns the adjacent channel pairs of Q and K and copies V, between any layouts: unpacking and packing are free."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from colofast.kernels.launch import launch, tuned
+
+
+@triton.jit
+def _turn(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    even, odd = tl.split(x.to(tl.float32).reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+
+
+@triton.jit
+def _rope_kernel(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, table_ptr: tl.tensor,
+    q_out_ptr: tl.tensor, k_out_ptr: tl.tensor, v_out_ptr: tl.tensor,
+    stride_qb: tl.tensor, stride_ql: tl.tensor, stride_qh: tl.tensor,
+    stride_kb: tl.tensor, stride_kl: tl.tensor, stride_kh: tl.tensor,
+    stride_vb: tl.tensor, stride_vl: tl.tensor, stride_vh: tl.tensor, stride_out: tl.tensor, L: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, INVERSE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    # A program takes all heads of one token.
+    clip, position = (tl.program_id(0) // L).to(tl.int64), (tl.program_id(0) % L).to(tl.int64)
+    heads, cols = tl.arange(0, BLOCK_H)[:, None].to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
+    inside = (heads < HEADS) & (cols < DIM)
+    q = tl.load(q_ptr + clip * stride_qb + position * stride_ql + heads * stride_qh + cols, inside)
+    k = tl.load(k_ptr + clip * stride_kb + position * stride_kl + heads * stride_kh + cols, inside)
+    v = tl.load(v_ptr + clip * stride_vb + position * stride_vl + heads * stride_vh + cols, inside)
+    cos, sin = tl.split(tl.load(table_ptr + position * DIM + cols, cols < DIM).reshape(1, BLOCK_D // 2, 2))
+    if INVERSE:
+        sin = -sin
+    offsets = (clip * L + position) * stride_out + heads * DIM + cols
+    tl.store(q_out_ptr + offsets, _turn(q, cos, sin), inside)
+    tl.store(k_out_ptr + offsets, _turn(k, cos, sin), inside)
+    tl.store(v_out_ptr + offsets, v, inside)
+
+
+def _run(inputs: Sequence[Tensor], table: Tensor, outputs: Sequence[Tensor], stride_out: int, inverse: bool) -> None:
+    clips, length, heads, dim = inputs[0].shape
+    block_h, block_d = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
+    block = block_h * block_d
+    config = tuned("rope", f"block={block}", {"num_warps": min(max(block // 256, 1), 16)}, table.device)
+    launch(
+        _rope_kernel, (clips * length,), table.device, *inputs, table, *outputs,
+        *(stride for x in inputs for stride in x.stride()[:3]), stride_out, length,
+        HEADS=heads, DIM=dim, INVERSE=inverse, BLOCK_H=block_h, BLOCK_D=block_d, **config,
+    )  # fmt: skip
+
+
+def rope_fwd(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous Q, K and V from (B, L, 3, heads, dim), whose channels are adjacent. `table` is contiguous fp32."""
+    clips, length, _, heads, dim = qkv.shape
+    q, k, v = (qkv.new_empty((clips, length, heads, dim)) for _ in range(3))
+    _run(qkv.unbind(2), table, (q, k, v), heads * dim, inverse=False)
+    return q, k, v
+
+
+def rope_bwd(dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor) -> Tensor:
+    """The packed gradient, from those of Q, K and V in whatever layout attention left them."""
+    clips, length, heads, dim = dq.shape
+    dqkv = dq.new_empty((clips, length, 3, heads, dim))
+    _run((dq, dk, dv), table, dqkv.unbind(2), 3 * heads * dim, inverse=True)
+    return dqkv

@@ -2,14 +2,23 @@
 
 import inspect
 import secrets
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from colofast.cli.options import Device, Overwrite, Precision, Quiet, parse_device, parse_precision, parse_size
+from colofast.cli.options import (
+    Device,
+    Labels,
+    Overwrite,
+    Precision,
+    Quiet,
+    parse_device,
+    parse_labels,
+    parse_precision,
+    parse_size,
+)
 from colofast.cli.terminal import say
 
 _MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits
@@ -21,7 +30,9 @@ _SAMPLING_OPTIONS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
+    **{name: name for name in ("depth", "image", "depth_model", "inverse_depth", "depth_start")},
 }
+_PATH_OPTIONS = ("depth", "image", "depth_model")  # kept out of files' comments: a path can name a patient
 
 
 def generate(
@@ -33,14 +44,31 @@ def generate(
     model: Annotated[
         str, typer.Option("--model", "-m", help="A run, a model folder, a Hub id, an EndoGen file or a built-in name.")
     ] = "demo",
-    label: Annotated[
-        list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALUE; repeat it for each attribute.")
+    label: Labels = None,
+    depth: Annotated[
+        Path | None, typer.Option(help="DepthPilot: a folder of depth maps, a .npy or TIFF file, or a depth video.")
     ] = None,
+    image: Annotated[
+        Path | None, typer.Option(help="DepthPilot: the reference image, or a video or folder that starts with it.")
+    ] = None,
+    depth_model: Annotated[
+        str | None, typer.Option(help="DepthPilot: an estimator, by folder or Hub id; --depth is then colour video.")
+    ] = None,
+    inverse_depth: Annotated[
+        bool | None, typer.Option(help="DepthPilot: larger values mean nearer. [default: no, or the estimator's]")
+    ] = None,
+    depth_start: Annotated[
+        int | None, typer.Option(min=0, help="DepthPilot: the first frame of --depth to use. [default: 0]")
+    ] = None,
+    side_by_side: Annotated[
+        bool, typer.Option("--side-by-side", help="DepthPilot: show the depth to the left of the video.")
+    ] = False,
+    base: Annotated[str | None, typer.Option(help="DepthPilot: stands in for the recorded base.")] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. [default: as trained]")] = None,
     frames: Annotated[int | None, typer.Option(min=1, help="Frames in a clip. [default: as trained]")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Denoising steps. [default: 10 for ColoDiff]")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Denoising steps. [default: 10; DepthPilot 25]")] = None,
     guidance: Annotated[
-        float | None, typer.Option(help="Above 1, follows the label harder at twice the work. [default: 1]")
+        float | None, typer.Option(help="Above 1, follows the label or image harder. [default: 1; DepthPilot 3]")
     ] = None,
     sampler: Annotated[
         Literal["ddim", "ancestral"] | None, typer.Option(help="ColoDiff: how each step is taken. [default: ddim]")
@@ -63,7 +91,7 @@ def generate(
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Write a synthetic clip of the class asked for."""
+    """Write a synthetic clip of the class, or from the depth, asked for."""
     height, width = (None, None) if size is None else parse_size(size)
     seed = secrets.randbelow(2**31) if seed is None else seed
 
@@ -73,12 +101,14 @@ def generate(
     from colofast.data.writing import check_fps, output_paths, save_clips
     from colofast.pipelines import load
 
+    if side_by_side and depth is None:
+        raise ValueError("--side-by-side shows depth beside the video, so it needs --depth")
     output_paths(output, clips, overwrite=overwrite)
     if fps is not None:
         check_fps(fps)
-    pipe = load(model, device=parse_device(device), dtype=parse_precision(precision), tokenizer=tokenizer)
+    pipe = load(model, device=parse_device(device), dtype=parse_precision(precision), tokenizer=tokenizer, base=base)
     settings = _sampling_settings(pipe, context.params)
-    labels = _merge_labels(label or [], getattr(pipe.model.config, "attributes", {}))
+    labels = parse_labels(label or [], getattr(pipe.model.config, "attributes", {}))
     result = pipe(
         **({"label": labels} if labels else {}),
         **{_SAMPLING_OPTIONS[option]: value for option, value in settings.items()},
@@ -89,8 +119,10 @@ def generate(
         generator=[torch.Generator().manual_seed(seed + number) for number in range(clips)],
         progress=not quiet,
     )
-    details = _describe(labels, {"seed": seed, "clips": clips}, settings)
-    written = save_clips(result.frames, output, fps=fps or result.fps, details=details, overwrite=overwrite)
+    recorded = {name: value for name, value in settings.items() if name not in _PATH_OPTIONS and value is not None}
+    details = _describe(labels, {"seed": seed, "clips": clips}, recorded)
+    video = result.side_by_side() if side_by_side else result.frames
+    written = save_clips(video, output, fps=fps or result.fps, details=details, overwrite=overwrite)
     say(f"Wrote {name_some([str(path) for path in written])} (seed {seed})")
 
 
@@ -110,18 +142,3 @@ def _describe(*groups: Mapping[str, Any]) -> str:
     """What a file's comment records, so that it can be made again."""
     pairs = [pair for group in groups for pair in group.items()]
     return " ".join(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in pairs)
-
-
-def _merge_labels(texts: Sequence[str], attributes: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Each `--label` as attribute and value. A value that itself holds `=` is taken whole."""
-    from colofast.pipelines.labels import label_indices
-
-    merged: dict[str, str] = {}
-    for text in (unicodedata.normalize("NFC", text) for text in texts):
-        name, equals, value = text.partition("=")
-        is_bare = not equals or any(text in values for values in attributes.values())
-        indices = label_indices(text if is_bare else {name: value}, attributes)
-        for (attribute, values), index in zip(attributes.items(), indices, strict=True):
-            if index < len(values) and merged.setdefault(attribute, values[index]) != values[index]:
-                raise ValueError(f"{attribute} cannot be both {merged[attribute]} and {values[index]}; give one")
-    return merged

@@ -1,6 +1,8 @@
 """Options that several commands share, and the parsing of their values."""
 
 import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -12,6 +14,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU where there is one]")]
+Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALUE; repeat it for each attribute.")]
 NumHeads = Annotated[
     int | None, typer.Option(min=1, help="Attention heads of a Latte or Endora file whose width is not a standard one.")
 ]
@@ -41,3 +44,18 @@ def parse_precision(name: Precision | None) -> "torch.dtype | None":
     from colofast.training.settings import PRECISIONS
 
     return PRECISIONS[name] if name else None
+
+
+def parse_labels(texts: Sequence[str], attributes: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Each `--label` as attribute and value. A value that itself holds `=` is taken whole."""
+    from colofast.pipelines.labels import label_indices
+
+    merged: dict[str, str] = {}
+    for text in (unicodedata.normalize("NFC", text) for text in texts):
+        name, equals, value = text.partition("=")
+        is_bare = not equals or any(text in values for values in attributes.values())
+        indices = label_indices(text if is_bare else {name: value}, attributes)
+        for (attribute, values), index in zip(attributes.items(), indices, strict=True):
+            if index < len(values) and merged.setdefault(attribute, values[index]) != values[index]:
+                raise ValueError(f"{attribute} cannot be both {merged[attribute]} and {values[index]}; give one")
+    return merged

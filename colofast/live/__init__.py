@@ -1,0 +1,1 @@
+"""A stream in a browser. `view.LiveView` is the whole; this imports nothing, so that a bad option is refused at once."""

@@ -2,7 +2,8 @@
 
 import typer
 
-from colofast.cli import train_colodiff
+from colofast.cli import train_colodiff, train_depthpilot
 
 app = typer.Typer(help="Train a model on a folder of clips.", no_args_is_help=True, rich_markup_mode=None)
 app.command()(train_colodiff.colodiff)
+app.command()(train_depthpilot.depthpilot)

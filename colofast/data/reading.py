@@ -37,10 +37,10 @@ def clip_files(clip: Path) -> list[Path]:
     return [path for path in visible_entries(clip) if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
-def read_frames(clip: str | Path) -> Iterator[np.ndarray]:
+def read_frames(clip: str | Path, video_format: str = "rgb24") -> Iterator[np.ndarray]:
     """Yields upright RGB frames, uint8 (height, width, 3). Raises ValueError for a clip that is damaged or empty."""
     clip = Path(clip)
-    frames = _read_folder(clip) if clip.is_dir() else _read_video(clip)
+    frames = _read_folder(clip) if clip.is_dir() else _read_video(clip, video_format)
     first = next(frames, None)
     if first is None:
         raise ValueError(f"{clip} holds no frames; a clip is a video or a folder of PNG or JPEG frames")
@@ -53,7 +53,7 @@ def frame_rate(clip: str | Path) -> float | None:
     clip = Path(clip)
     if clip.is_dir():
         return None
-    with _open_video(clip) as stream:
+    with open_video(clip) as stream:
         rate = stream.guessed_rate or stream.average_rate
     return float(rate) if rate else None
 
@@ -70,7 +70,7 @@ def fit_map(values: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 @contextmanager
-def _open_video(path: Path) -> Iterator["VideoStream"]:
+def open_video(path: Path) -> Iterator["VideoStream"]:
     import av
 
     try:
@@ -83,14 +83,14 @@ def _open_video(path: Path) -> Iterator["VideoStream"]:
         raise ValueError(f"cannot read the video {path}: {error.strerror}") from error
 
 
-def _read_video(path: Path) -> Iterator[np.ndarray]:
-    with _open_video(path) as stream:
+def _read_video(path: Path, pixel_format: str) -> Iterator[np.ndarray]:
+    with open_video(path) as stream:
         pixel_shape = stream.sample_aspect_ratio or 1  # recorders often store a wide picture in narrow pixels
         for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
             if packet.is_corrupt:  # decoders paint over such a packet without a word
                 raise ValueError(f"cannot read the video {path}: it is cut short or damaged")
             for frame in packet.decode():
-                pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * pixel_shape))
+                pixels = frame.to_ndarray(format=pixel_format, width=round(frame.width * pixel_shape))
                 yield np.rot90(pixels, round(frame.rotation / 90))
 
 
@@ -103,7 +103,7 @@ def _read_folder(folder: Path) -> Iterator[np.ndarray]:
         )
     first_shape = None
     for path in paths:
-        frame = _read_image(path)
+        frame = read_image(path)
         first_shape = first_shape or frame.shape
         if frame.shape != first_shape:
             raise ValueError(
@@ -113,7 +113,7 @@ def _read_folder(folder: Path) -> Iterator[np.ndarray]:
         yield frame
 
 
-def _read_image(path: Path) -> np.ndarray:
+def read_image(path: Path) -> np.ndarray:
     try:
         with Image.open(path) as image:
             if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them to white

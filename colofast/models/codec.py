@@ -35,21 +35,28 @@ def _as_images(frames: Tensor, device: torch.device) -> Tensor:
     return frames.to(device).permute(0, 3, 1, 2).float() / 127.5 - 1
 
 
+def with_channels_last(model: Any) -> Any:
+    """Patched convolutions run channels-last, and would otherwise lay their weights out again on each call."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
 class FrameCodec(nn.Module):
     """A frozen `AutoencoderKL`, applied to each frame. `name` is the folder or Hub id that checkpoints record."""
 
     def __init__(self, vae: Any, name: str) -> None:
         super().__init__()
         patch(vae)
-        # The patched convolutions run channels-last, and would lay their weights out again on each call.
-        self.vae = vae.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        self.vae = with_channels_last(vae.eval().requires_grad_(False))
         self.name = name
         self.channels: int = vae.config.latent_channels
         self.downscale: int = 2 ** (len(vae.config.block_out_channels) - 1)
         self._scale: float = vae.config.scaling_factor
-        self._shift: float = vae.config.shift_factor or 0.0
+        self._shift: float = vae.config.get("shift_factor") or 0.0
         # What changes the latents besides the weights.
-        self.settings = [vae.config[key] for key in ("scaling_factor", "shift_factor", "act_fn", "norm_num_groups")]
+        self.settings = list(map(vae.config.get, ("scaling_factor", "shift_factor", "act_fn", "norm_num_groups")))
 
     @property
     def device(self) -> torch.device:
@@ -87,9 +94,13 @@ class FrameCodec(nn.Module):
             deviations.append((posterior.logvar.float() / 2).exp() * self._scale)
         return torch.cat(means).contiguous(), torch.cat(deviations).contiguous()
 
+    def unscale(self, latents: Tensor) -> Tensor:
+        """Latents as the autoencoder itself has them, in fp32."""
+        return latents.float() / self._scale + self._shift
+
     def forward(self, latents: Tensor) -> Tensor:
         """One chunk of `decode`, with no host round trip, so that a CUDA graph can hold it."""
-        unscaled = latents.to(self.device, torch.float32) / self._scale + self._shift
+        unscaled = self.unscale(latents.to(self.device))
         return ops.to_uint8_frames(self.vae.decode(unscaled.to(self.vae.dtype)).sample)
 
     def split(self, latents: Tensor) -> tuple[Tensor, ...]:
@@ -107,6 +118,7 @@ class PixelCodec(FrameCodec):
     def __init__(self) -> None:
         nn.Module.__init__(self)
         self.name, self.channels, self.downscale, self.settings = NO_VAE, 3, 1, []
+        self._scale, self._shift = 1.0, 0.0
         self.place = nn.Parameter(torch.zeros(()), requires_grad=False)  # follows `.to`, so that there is a device
 
     @property

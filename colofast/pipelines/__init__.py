@@ -2,8 +2,19 @@
 
 from colofast.pipelines.base import Clips, Pipeline
 from colofast.pipelines.colodiff import ColoDiffPipeline
+from colofast.pipelines.depthpilot import DepthPilotPipeline
 from colofast.pipelines.loading import load
 from colofast.pipelines.storage import SavedModel, load_model, save_model
 from colofast.pipelines.stream import Stream
 
-__all__ = ["Clips", "ColoDiffPipeline", "Pipeline", "SavedModel", "Stream", "load", "load_model", "save_model"]
+__all__ = [
+    "Clips",
+    "ColoDiffPipeline",
+    "DepthPilotPipeline",
+    "Pipeline",
+    "SavedModel",
+    "Stream",
+    "load",
+    "load_model",
+    "save_model",
+]

@@ -14,6 +14,7 @@ from colofast.pipelines.storage import read_description
 # A model class -> the module of its pipeline, `<class>Pipeline`. Imported on use: some take seconds.
 PIPELINES = {
     "ColoDiff": "colofast.pipelines.colodiff",
+    "DepthPilot": "colofast.pipelines.depthpilot",
 }
 
 

@@ -101,7 +101,7 @@ def _through_silu(
 @triton.jit
 def _group_norm_silu_moments_kernel(
     x_ptr: tl.tensor, residual_ptr: tl.tensor, input_bias_ptr: tl.tensor, total_ptr: tl.tensor, parts_ptr: tl.tensor,
-    S: tl.tensor, span: tl.tensor, stride_xn: tl.tensor, stride_rn: tl.tensor,
+    S: tl.tensor, span: tl.tensor, stride_xn: tl.tensor, stride_rn: tl.tensor, stride_bn: tl.tensor,
     C: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each channel's mean and sum of squared deviations over one span. With a residual, also writes the total."""
@@ -111,7 +111,7 @@ def _group_norm_silu_moments_kernel(
         residual_ptr += sample * stride_rn + first * C
         total_ptr += (sample * S + first) * C
         if input_bias_ptr is not None:
-            input_bias = _load_channels(input_bias_ptr, channels, C)
+            input_bias = _load_channels(input_bias_ptr + sample * stride_bn, channels, C)
 
     # Welford's update, kept per element of the tile so that the loop needs nothing from other threads.
     means = tl.zeros((BLOCK_S, BLOCK_C), tl.float32)
@@ -139,7 +139,7 @@ def _group_norm_silu_moments_kernel(
 @triton.jit
 def _group_norm_silu_stats_kernel(
     parts_ptr: tl.tensor, input_bias_ptr: tl.tensor, stats_ptr: tl.tensor, S: tl.tensor, span: tl.tensor,
-    eps: tl.tensor,
+    stride_bn: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, GROUPS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_G: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merges a group's moments into each channel's (centre, rstd). A bias only moves a mean, so it is added here."""
@@ -147,7 +147,7 @@ def _group_norm_silu_stats_kernel(
     parts = tl.cdiv(S, span)
     input_bias = tl.zeros((BLOCK_G,), tl.float32)
     if input_bias_ptr is not None:
-        input_bias = tl.load(input_bias_ptr + channels, mask=live, other=0.0).to(tl.float32)
+        input_bias = tl.load(input_bias_ptr + sample * stride_bn + channels, mask=live, other=0.0).to(tl.float32)
 
     # Chan's merge of what has been read so far with the next tile of parts.
     seen, mean, squares = 0.0, 0.0, 0.0
@@ -298,16 +298,17 @@ def group_norm_silu_fwd(
     total = None if residual is None else x.new_empty(x.shape)
     # The bias goes into the total if one is written, and otherwise only into the statistics.
     early_bias, late_bias = (None, input_bias) if residual is None else (input_bias, None)
+    stride_bn = input_bias.stride(0) if input_bias is not None and input_bias.ndim == 2 else 0
 
     first = _Pass("moments", x, "" if residual is None else " residual")
     parts = _floats(x, samples, first.parts, 2)
     launch(
         _group_norm_silu_moments_kernel, first.grid, x.device, x, residual, early_bias, total, parts,
-        pixels, first.span, x.stride(0), 0 if residual is None else residual.stride(0), **first.meta,
+        pixels, first.span, x.stride(0), 0 if residual is None else residual.stride(0), stride_bn, **first.meta,
     )  # fmt: skip
     launch(
         _group_norm_silu_stats_kernel, (samples * groups,), x.device, parts, late_bias, stats,
-        pixels, first.span, eps, **_group_meta(channels, groups),
+        pixels, first.span, stride_bn, eps, **_group_meta(channels, groups),
     )  # fmt: skip
     second, source = _Pass("fwd", x), x if total is None else total
     launch(
@@ -321,7 +322,7 @@ def group_norm_silu_bwd(
     dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
     groups: int, silu: bool, sum_dx: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """[dx, (dweight, dbias) in fp32], followed by dx summed per channel if `sum_dx`. `x` is the total, if any."""
+    """[dx, (dweight, dbias) in fp32], followed by dx summed over pixels if `sum_dx`. `x` is the total, if any."""
     samples, pixels, channels = x.shape
     dx, daffine, slopes = x.new_empty(x.shape), _floats(x, samples, 2), _floats(x, samples, 2)
 
@@ -336,10 +337,10 @@ def group_norm_silu_bwd(
         pixels, first.span, **_group_meta(channels, groups),
     )  # fmt: skip
     second = _Pass("bwd", x)
-    dx_sums = _floats(x, samples * second.parts) if sum_dx else None
+    dx_sums = _floats(x, samples, second.parts) if sum_dx else None
     launch(
         _group_norm_silu_bwd_kernel, second.grid, x.device, x, dy, dtotal, stats, slopes, weight, bias, dx, dx_sums,
         pixels, second.span, x.stride(0), dy.stride(0), 0 if dtotal is None else dtotal.stride(0),
         SILU=silu, **second.meta,
     )  # fmt: skip
-    return [dx, daffine.sum(0)] if dx_sums is None else [dx, daffine.sum(0), dx_sums.sum(0)]
+    return [dx, daffine.sum(0)] if dx_sums is None else [dx, daffine.sum(0), dx_sums.sum(1)]

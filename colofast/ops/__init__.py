@@ -1,11 +1,14 @@
 """The public ops. Each has one PyTorch reference, and chooses a back end by device and shape."""
 
+from colofast.ops.add_layer_norm import add_layer_norm
 from colofast.ops.attention import (
     timestream_attention,
     timestream_attention_packed,
     value_embed_attention,
     value_embed_attention_packed,
 )
+from colofast.ops.blend import blend
+from colofast.ops.geglu_mlp import geglu_mlp
 from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
@@ -20,6 +23,9 @@ from colofast.ops.swiglu_mlp import swiglu_mlp
 from colofast.ops.to_uint8_frames import to_uint8_frames
 
 __all__ = [
+    "add_layer_norm",
+    "blend",
+    "geglu_mlp",
     "gelu_mlp",
     "group_norm_silu",
     "kan_linear",

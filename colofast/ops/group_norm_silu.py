@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
 from colofast.ops.residual_add import check_activations
 
 if HAS_TRITON:
@@ -26,6 +26,7 @@ def group_norm_silu_ref(
     Not `F.group_norm`: on a CPU its channels-last kernel takes the variance as E[x²] - E[x]², and on a GPU it has none.
     """
     total = None
+    input_bias = None if input_bias is None else input_bias.unsqueeze(-2)
     if residual is not None:
         x = total = x + residual if input_bias is None else (x + residual).add_(input_bias)
         input_bias = None
@@ -84,12 +85,13 @@ def _(
     groups: int, silu: bool, sum_dx: bool,
 ) -> list[Tensor]:  # fmt: skip
     dx, daffine = x.new_empty(x.shape), stats.new_empty(stats.shape[1:])
-    return [dx, daffine, stats.new_empty(x.shape[2])] if sum_dx else [dx, daffine]
+    return [dx, daffine, stats.new_empty(x.shape[::2])] if sum_dx else [dx, daffine]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, bias, input_bias, residual, ctx.groups, _, ctx.silu = inputs
     ctx.sum_dx = input_bias is not None and input_bias.requires_grad
+    ctx.bias_shape = input_bias.shape if ctx.sum_dx else None
     ctx.save_for_backward(x if residual is None else output[2], output[1], weight, bias)
 
 
@@ -98,7 +100,8 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     dtotal = grads[2] if len(grads) > 2 else None
     dx, daffine, *dx_sum = _backward(grads[0], dtotal, x, stats, weight, bias, ctx.groups, ctx.silu, ctx.sum_dx)
     # Autograd casts the fp32 sums to their parameters' dtypes.
-    return dx, daffine[0], daffine[1], dx_sum[0] if dx_sum else None, None if dtotal is None else dx, None, None, None
+    dinput_bias = dx_sum[0].sum_to_size(ctx.bias_shape) if dx_sum else None
+    return dx, daffine[0], daffine[1], dinput_bias, None if dtotal is None else dx, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
@@ -125,9 +128,12 @@ def group_norm_silu(
     """`SiLU(GroupNorm(total))`, where `total = x + input_bias + residual`. With a residual, returns `(total, y)`.
 
     `x` and `residual` are (N, C, ...), best channels-last; the rest are (C,), in any floating dtype. `input_bias` is
-    the bias of the convolution that made `x`, and costs no pass here. Results are channels-last, in the dtype of `x`.
+    the bias of the convolution that made `x`, and costs no pass here. It may also be (N, C), as a UNet's time
+    embedding is. Results are channels-last, in the dtype of `x`.
     """
-    check_activations(x, residual, weight=weight, bias=bias, input_bias=input_bias)
+    per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
+    check_activations(x, residual, weight=weight, bias=bias, input_bias=None if per_sample else input_bias)
+    check_alike("device", x=x, input_bias=input_bias)
     samples, channels, *spatial = x.shape
     if not isinstance(num_groups, int) or num_groups < 1 or channels % num_groups:
         raise ValueError(f"num_groups must be a whole divisor of the {channels} channels, and got {num_groups!r}")

@@ -17,7 +17,7 @@ def fused(x, weight, bias, input_bias=None, residual=None, groups=4, silu=True):
 
 
 def plain(x, weight, bias, input_bias=None, residual=None, groups=4, silu=True):
-    total = x if input_bias is None else x + input_bias.view(-1, *[1] * (x.ndim - 2))
+    total = x if input_bias is None else x + input_bias.view(*input_bias.shape, *[1] * (x.ndim - 2))
     total = total if residual is None else total + residual
     y = F.group_norm(total.contiguous(), groups, weight, bias, 1e-6)
     y = F.silu(y) if silu else y
@@ -45,6 +45,13 @@ def test_matches_the_formula(device, dtype, backend, count):
 def test_residual_without_bias_or_activation(device, backend):
     x, weight, bias, _, residual = make((2, 24, 5, 3), device)
     check([x, weight, bias, None, residual], backend, silu=False)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("count", [4, 5], ids=["alone", "with_residual"])
+def test_a_bias_for_each_sample(device, backend, count):
+    x, weight, bias, _, residual = make((3, 24, 5, 3), device)
+    check([x, weight, bias, torch.randn(3, 24, device=device), residual][:count], backend)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(320, 4), (132, 3), (768, 2), (6, 1)])

@@ -31,6 +31,9 @@ CALLS = {
     "value_embed_attention": (ops.value_embed_attention, [TOKENS] * 4 + [(3, 72)]),
     "add_embedding": (add_embedding, [FRAMES] * 2 + [(3, 72)]),
     "modulated_norm": (ops.modulated_norm, [(2, 7, 50), (2, 1, 50), (2, 1, 50), (2, 7, 50), (2, 1, 50)]),
+    "add_layer_norm": (ops.add_layer_norm, [(2, 37, 50), (50,), (50,), (2, 37, 50), (2, 50)]),
+    "blend": (ops.blend, [(2, 37, 50), (2, 37, 50), (2,), (2, 37, 50), (2, 50)]),
+    "geglu_mlp": (ops.geglu_mlp, [(7, 24), (100, 24), (100,), (9, 50), (9,)]),
     "gelu_mlp": (ops.gelu_mlp, [(7, 24), (50, 24), (50,), (9, 50), (9,)]),
     "group_norm_silu": (group_norm, [IMAGES, (24,), (24,), (24,), IMAGES]),
     "pda": (ops.pda, [IMAGES, IMAGES, (1,)]),
@@ -54,6 +57,12 @@ def test_every_element_is_written(device, name):
             op, [torch.randn(shape).half().to(device) for shape in shapes]
         )
     assert all(x.isfinite().all() and x.any() for x in (*outputs, *gradients))
+
+
+def test_geglu_epilogue(device):
+    inputs = [torch.randn(shape).half().to(device) for shape in CALLS["geglu_mlp"][1]]
+    with colofast.backend("triton"), checks.poisoned():
+        assert ops.geglu_mlp(*inputs).isfinite().all()
 
 
 def test_to_uint8_frames(device):

@@ -1,0 +1,81 @@
+"""The learned mix of a spatial and a temporal path, with the temporal path's last residual add."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from colofast.ops.add_layer_norm import check_groups, per_group
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, dense, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.blend import blend_bwd, blend_fwd
+
+
+def blend_ref(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
+    share = share.to(x.dtype).reshape(-1, 1, 1)
+    out = torch.addcmul(x, share, branch) if base is None else torch.lerp(x, base + branch, share)
+    return (out if offset is None else out.add_(offset[:, None])).to(x.dtype)
+
+
+@torch.library.custom_op("colofast::blend", mutates_args=())
+def _forward(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
+    return blend_fwd(dense(x), dense(branch), share.expand(len(x)), dense(base), per_group(offset, x))
+
+
+@_forward.register_fake
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("colofast::blend_backward", mutates_args=())
+def _backward(
+    dout: Tensor, share: Tensor, x: Tensor | None, branch: Tensor | None, base: Tensor | None,
+    has_base: bool, summed: bool,
+) -> list[Tensor]:  # fmt: skip
+    return blend_bwd(dense(dout), share.expand(len(dout)), dense(x), dense(branch), dense(base), has_base, summed)
+
+
+@_backward.register_fake
+def _(
+    dout: Tensor, share: Tensor, x: Tensor | None, branch: Tensor | None, base: Tensor | None,
+    has_base: bool, summed: bool,
+) -> list[Tensor]:  # fmt: skip
+    sums = dout.new_empty((dout.shape[0], 2, dout.shape[2]), dtype=torch.float32)
+    return [dout.new_empty(dout.shape) for _ in range(1 + has_base)] + [sums] * summed
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, branch, share, base, offset = inputs
+    ctx.has_base = base is not None
+    ctx.offset_shape = offset.shape if offset is not None and offset.requires_grad else None
+    gap = (x if ctx.has_base else None, branch, base) if share.requires_grad else (None, None, None)
+    ctx.save_for_backward(share, *gap)
+
+
+def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    share, x, branch, base = ctx.saved_tensors
+    summed = branch is not None or ctx.offset_shape is not None
+    dbranch, *rest = _backward(dout, share, x, branch, base, ctx.has_base, summed)
+    # Autograd casts the fp32 sums to their tensors' dtypes.
+    dshare = None if branch is None else rest[-1][:, 1].sum(1).sum_to_size(share.shape)
+    doffset = None if ctx.offset_shape is None else rest[-1][:, 0].sum_to_size(ctx.offset_shape)
+    return (rest[0], dbranch, dshare, dbranch, doffset) if ctx.has_base else (dout, dbranch, dshare, None, doffset)
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def blend(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
+    """`(1 - share) * x + share * (base + branch) + offset` in one pass. Without a base, `x` is the base.
+
+    `x`, `branch` and `base` are (groups, rows, width). `share` broadcasts to (groups,) and `offset` to (groups, width),
+    in any floating dtype; the result has that of `x`.
+    """
+    check_groups(x, offset, branch=branch, base=base)
+    check_alike("device", x=x, share=share)
+    if not broadcasts_to(share.shape, x.shape[:1]):
+        raise ValueError(f"share {tuple(share.shape)} does not broadcast to (groups,) = {tuple(x.shape[:1])}")
+    if choose("blend", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
+        return blend_ref(x, branch, share, base, per_group(offset, x))
+    return _forward(x, branch, share, base, offset)

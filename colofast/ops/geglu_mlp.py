@@ -1,0 +1,91 @@
+"""Linear, GEGLU, linear: the feed-forward branch of diffusers' transformer blocks."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+
+if HAS_TRITON:
+    from colofast.kernels.geglu_mlp import geglu_bwd, geglu_fwd, geglu_linear_fwd
+
+
+def geglu_mlp_ref(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    # Two products, since a CPU's elementwise kernels are slower on the strided halves of one.
+    value, gate = (F.linear(x, weight, bias) for weight, bias in zip(w1.chunk(2), b1.chunk(2), strict=True))
+    gate = F.gelu(gate)
+    return F.linear(value * gate if torch.is_grad_enabled() else value.mul_(gate), w2, b2)
+
+
+@torch.library.custom_op("colofast::linear_geglu", mutates_args=())
+def _linear_geglu(x: Tensor, w1: Tensor, b1: Tensor) -> Tensor:
+    return geglu_linear_fwd(x.contiguous(), w1.contiguous(), b1.contiguous())
+
+
+@_linear_geglu.register_fake
+def _(x: Tensor, w1: Tensor, b1: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], w1.shape[0] // 2))
+
+
+@torch.library.custom_op("colofast::geglu_linear", mutates_args=())
+def _geglu_linear(hidden: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    # `hidden` already holds b1. It is an input so that its gradient can come from the kernel that has dhidden on chip.
+    return F.linear(geglu_fwd(hidden.contiguous()), w2, b2)
+
+
+@_geglu_linear.register_fake
+def _(hidden: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    return hidden.new_empty((hidden.shape[0], w2.shape[0]))
+
+
+@torch.library.custom_op("colofast::geglu_linear_backward", mutates_args=())
+def _backward(dout: Tensor, hidden: Tensor, w2: Tensor, trains: bool) -> list[Tensor]:
+    grad = (dout @ w2).to(hidden.dtype)  # a backward pass under autocast would otherwise change the dtype
+    return geglu_bwd(hidden.contiguous(), grad, trains)
+
+
+@_backward.register_fake
+def _(dout: Tensor, hidden: Tensor, w2: Tensor, trains: bool) -> list[Tensor]:
+    shapes = [hidden.shape, hidden.shape[1:], (hidden.shape[0], w2.shape[1])]
+    return [hidden.new_empty(shape) for shape in shapes[: 3 if trains else 1]]
+
+
+def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    dout = dout.contiguous()
+    _, needs_b1, needs_w2, needs_b2 = ctx.needs_input_grad
+    dhidden, *rest = _backward(dout, *ctx.saved_tensors, needs_b1 or needs_w2)
+    db1, activation = rest or (None, None)
+    return dhidden, db1, dout.T @ activation if needs_w2 else None, dout.sum(0) if needs_b2 else None
+
+
+_geglu_linear.register_autograd(
+    _gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], inputs[2])
+)
+
+
+def geglu_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    """`linear(value * gelu(gate), w2, b2)`, where value and gate are the halves of `linear(x, w1, b1)`.
+
+    x is (..., in), w1 (2 * hidden, in) and w2 (out, hidden); the GELU is the exact one. Without gradients a narrow
+    layer never writes its halves to memory. With them only the halves are kept, and backward makes the rest again.
+    """
+    fits = w1.ndim == w2.ndim == 2 and x.shape[-1:] == w1.shape[1:] and b2.shape == w2.shape[:1]
+    if not (fits and b1.shape == w1.shape[:1] == (2 * w2.shape[1],) and w1.numel()):
+        found = ", ".join(str(tuple(tensor.shape)) for tensor in (x, w1, b1, w2, b2))
+        raise ValueError(
+            f"geglu_mlp takes (..., in), (2 * hidden, in), (2 * hidden,), (out, hidden), (out,), and got {found}"
+        )
+    x, w1, b1, w2, b2 = (tensor.to(compute_dtype(tensor)) for tensor in (x, w1, b1, w2, b2))
+    for attribute in "dtype", "device":
+        check_alike(attribute, x=x, w1=w1, b1=b1, w2=w2, b2=b2)
+    if choose("geglu_mlp", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
+        return geglu_mlp_ref(x, w1, b1, w2, b2)
+
+    rows = x.reshape(-1, x.shape[-1])
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, w1, b1, w2, b2)):
+        out = _geglu_linear(F.linear(rows, w1, b1.detach()), b1, w2, b2)
+    else:
+        out = F.linear(_linear_geglu(rows, w1, b1), w2, b2)
+    return out.view(*x.shape[:-1], w2.shape[0])

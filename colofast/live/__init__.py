@@ -1,1 +1,1 @@
-"""A stream in a browser. `view.LiveView` is the whole; this imports nothing, so that a bad option is refused at once."""
+"""A stream in a browser: `view.LiveView`. Nothing is imported here, so that a bad option is refused at once."""

@@ -143,7 +143,7 @@ function connect() {
       [state, lastChange, drawn] = [null, null, false];
       element("controls").disabled = true;
       element("failure").hidden = true;
-      showText("refusal", reason);
+      showText("refusal", reason || "The server does not answer. This page will carry on when it does.");
       clearMeasurements();
       showStatus();
       setTimeout(connect, RECONNECT_MS);

@@ -15,6 +15,7 @@ from colofast.kernels.decode_launch import await_inputs, overlap_options, size_k
 from colofast.kernels.launch import describe, launch, tuned
 
 MOST_SPLITS = 16
+VECTOR = tl.constexpr(8)
 NO_SCORE = tl.constexpr(-1e38)  # finite, so that a lane or a split with no key never computes inf - inf
 
 
@@ -64,19 +65,25 @@ def _decode_attention_kernel(
 @triton.jit
 def load_merged(
     parts_ptr: tl.tensor, lse_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The attention of `row` (R,) over all its splits, as fp32 (R, 1, BLOCK_K)."""
-    split = tl.arange(0, BLOCK_S)[None, :, None, None]
-    head = tl.arange(0, BLOCK_K // DIM)[None, None, :, None]
-    row = row[:, None, None, None]
-    slot = (split * rows + row) * (WIDTH // DIM) + head
-    inside = (row < rows) & (split < SPLITS) & (head < WIDTH // DIM)
-    lse = tl.load(lse_ptr + slot, inside, NO_SCORE)
-    parts = tl.load(parts_ptr + slot * DIM + tl.arange(0, DIM)[None, None, None, :], inside, 0.0)
-    weight = tl.exp2(lse - tl.max(lse, 1, keep_dims=True))
-    weight /= tl.sum(weight, 1, keep_dims=True)
-    return tl.reshape(tl.sum(parts.to(tl.float32) * weight, 1), [row.shape[0], 1, BLOCK_K])
+    """The attention of `row` (R, 1) over all its splits, as fp32 (R, 1, BLOCK_K).
+
+    Channels go in groups of one thread's vector load, so that a thread merges its own with no help from the others.
+    """
+    first = tl.arange(0, BLOCK_K // VECTOR)[None, :] * VECTOR
+    inside = (row < rows) & (first < WIDTH)
+    lse_ptrs = lse_ptr + row * (WIDTH // DIM) + first // DIM
+    parts_ptrs = (parts_ptr + row * WIDTH + first)[:, :, None] + tl.arange(0, VECTOR)[None, None, :]
+    top = tl.full(inside.shape, NO_SCORE, tl.float32)
+    total, acc = tl.zeros(inside.shape, tl.float32), tl.zeros(parts_ptrs.shape, tl.float32)
+    for split in tl.static_range(SPLITS):
+        top = tl.maximum(top, tl.load(lse_ptrs + split * rows * (WIDTH // DIM), inside, 0.0))
+    for split in tl.static_range(SPLITS):
+        weight = tl.exp2(tl.load(lse_ptrs + split * rows * (WIDTH // DIM), inside, 0.0) - top)
+        total += weight
+        acc += weight[:, :, None] * tl.load(parts_ptrs + split * rows * WIDTH, inside[:, :, None], 0.0).to(tl.float32)
+    return tl.reshape(acc * (1.0 / total)[:, :, None], [row.shape[0], 1, BLOCK_K])
 
 
 def decode_attention(
@@ -90,14 +97,15 @@ def decode_attention(
     multiprocessors, block = describe(q.device).multiprocessors, triton.next_power_of_2(dim)
     # A program has a tile of K and one of V in flight. Few programs need large tiles to cover the memory's latency;
     # many need small ones, so that all of them are resident at once.
-    tile_bytes, warps = (16384, 8) if rows * heads <= 2 * multiprocessors else (4096, 4)
+    tile_bytes, warps, registers = (16384, 8, 128) if rows * heads <= 2 * multiprocessors else (4096, 4, 80)
     default = {
         "SPLITS": min(max(multiprocessors // max(rows * heads, 1), 1), MOST_SPLITS),
         "BLOCK_T": max(tile_bytes // (block * q.element_size()), 1),
         "num_warps": warps,
+        "maxnreg": registers,
     }
     config = tuned("decode_attention", f"{size_key(rows, q.dtype)} heads={heads} dim={dim}", default, q.device)
-    splits = config["SPLITS"] = config["SPLITS"] if split and dim == block else 1
+    splits = config["SPLITS"] = config["SPLITS"] if split and dim % VECTOR.value == 0 else 1
     out = q.new_empty((splits, rows, heads * dim))
     lse = q.new_empty((splits, rows, heads), dtype=torch.float32) if splits > 1 else None
     launch(

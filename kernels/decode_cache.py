@@ -22,8 +22,8 @@ def load_rotation(
     CAPACITY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     # V's columns get a cosine of 1 and a sine of 0.
-    turns = (col < 2 * WIDTH) & (position >= 0) & (position < CAPACITY)
-    return tl.load(rope_ptr + position * DIM + col % DIM, turns, (1 - col % 2).to(tl.float32))
+    turn_ptr = rope_ptr + tl.minimum(tl.maximum(position, 0), CAPACITY - 1) * DIM
+    return tl.load(turn_ptr + col % DIM, col < 2 * WIDTH, (1 - col % 2).to(tl.float32))
 
 
 @triton.jit
@@ -37,7 +37,8 @@ def rotate_and_store(
     qkv = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
     tl.store(q_ptr + row * WIDTH + col, qkv, (row < rows) & (col < WIDTH))
     head = ((col // WIDTH - 1) * rows + row) * (WIDTH // DIM) + col % WIDTH // DIM
-    cached = (row < rows) & (col >= WIDTH) & (col < 3 * WIDTH) & (position >= 0) & (position < CAPACITY)
+    cached_rows = tl.where(position < 0, 0, tl.where(position < CAPACITY, rows, 0))  # the host cannot check it
+    cached = (row < cached_rows) & (col >= WIDTH) & (col < 3 * WIDTH)
     tl.store(cache_ptr + (head.to(tl.int64) * CAPACITY + position) * DIM + col % DIM, qkv, cached)
 
 

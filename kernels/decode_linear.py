@@ -18,7 +18,7 @@ from torch import Tensor
 from colofast.kernels.decode_attention import load_merged
 from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
 from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Route, await_inputs, overlap_options, size_key
-from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch, tuned
+from colofast.kernels.launch import Config, describe, dot_precision, launch, tuned
 
 
 @triton.jit
@@ -35,7 +35,9 @@ def _tensor_core_product(
         w = tl.load(w_rows[None, :] + ks[:, None], ks[:, None] < K, 0.0)
         if norm_ptr is not None:
             squares += x.to(tl.float32) * x.to(tl.float32)
-            x *= tl.load(norm_ptr + ks[None, :], ks[None, :] < K, 0.0)
+            # Loaded twice over, to give each thread the 4 bytes without which a load is not pipelined.
+            norm = tl.load(norm_ptr + tl.broadcast_to(ks[None, :], [2, BLOCK_K]), ks[None, :] < K, 0.0)
+            x *= tl.reshape(tl.broadcast_to(norm[None, :, :], [row.shape[0] // 2, 2, BLOCK_K]), x.shape)
         acc = tl.dot(x, w, acc, input_precision=PRECISION)
     return acc, tl.sum(squares, 1, keep_dims=True)
 
@@ -47,7 +49,7 @@ def _decode_linear_kernel(
     rows: tl.tensor, eps: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, SPLITS: tl.constexpr,
     RESIDUAL: tl.constexpr, MATVEC: tl.constexpr, OVERLAP: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_S: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
     col = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -74,7 +76,7 @@ def _decode_linear_kernel(
 
     if MATVEC:
         if lse_ptr is not None:
-            x = load_merged(x_ptr, lse_ptr, row, rows, K, DIM, SPLITS, BLOCK_S, BLOCK_K)
+            x = load_merged(x_ptr, lse_ptr, row[:, None], rows, K, DIM, SPLITS, BLOCK_K)
         else:
             x = tl.load(x_ptr + row[:, None, None] * K + ks, (row[:, None, None] < rows) & (ks < K), 0.0).to(tl.float32)
         if norm_ptr is not None:
@@ -116,7 +118,7 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
         tiles |= {"num_warps": 4, "num_stages": 4}
     if gpu.architecture == "interpreter":  # where time goes by the program
         tiles["BLOCK_N"] = 256
-    return tiles | ALL_REGISTERS
+    return tiles
 
 
 def _launch(
@@ -131,7 +133,7 @@ def _launch(
         _decode_linear_kernel, (triton.cdiv(n, config["BLOCK_N"]), triton.cdiv(rows, config["BLOCK_R"])), x.device,
         x, weight, out, norm, lse, up, rope, cache, position, rows, eps,
         N=n, K=k, MATVEC=route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
-        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "BLOCK_S": 1, "RESIDUAL": False} | constants,
+        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "RESIDUAL": False} | constants,
         **config, **overlap_options(overlap),
     )  # fmt: skip
     return out
@@ -161,7 +163,5 @@ def add_product(
     route: Route, overlap: bool, residual: Tensor, x: Tensor, weight: Tensor, lse: Tensor | None = None
 ) -> None:
     """residual += x weightᵀ. With `lse`, x is attention's splits, which only the matrix-vector route takes."""
-    merge = {}
-    if lse is not None:
-        merge = {"DIM": x.shape[2] // lse.shape[2], "SPLITS": len(x), "BLOCK_S": triton.next_power_of_2(len(x))}
+    merge = {} if lse is None else {"DIM": x.shape[2] // lse.shape[2], "SPLITS": len(x)}
     _launch(route, overlap, x, weight, residual, lse=lse, RESIDUAL=True, **merge)

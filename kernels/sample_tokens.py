@@ -31,11 +31,6 @@ def _value_at(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _total(x: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.reshape(x, [x.numel], can_reorder=True), 0)
-
-
-@triton.jit
 def _cutoff(
     values: tl.tensor, lowest: tl.tensor, highest: tl.tensor, limit: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tensor:
@@ -47,10 +42,10 @@ def _cutoff(
         by_value, by_rank = _rank_of(0.5 * _value_at(low) + 0.5 * _value_at(high)), (low >> 1) + (high >> 1) + 1
         cut = tl.minimum(tl.maximum(tl.where(halvings < HALVINGS_BY_VALUE, by_value, by_rank), low + 1), high)
         if COUNT:
-            left = _total((values >= _value_at(cut)).to(tl.float32))
+            left = tl.sum((values >= _value_at(cut)).to(tl.float32))
             high = tl.where(left == limit + 1, cut, high)  # any cut in this gap keeps the same tokens
         else:
-            left = _total(tl.where(values >= _value_at(cut), values, 0.0))
+            left = tl.sum(tl.where(values >= _value_at(cut), values, 0.0))
         low, high = tl.where(left > limit, cut, low), tl.where(left > limit, high, cut - 1)
         halvings += 1
     return _value_at(low)
@@ -58,10 +53,10 @@ def _cutoff(
 
 @triton.jit
 def _keep_top_p(weights: tl.tensor, top_p: tl.tensor) -> tl.tensor:
-    limit = top_p * _total(weights)
+    limit = top_p * tl.sum(weights)
     cut = _cutoff(weights, tl.full([], 0.0, tl.float32), tl.full([], 1.0, tl.float32), limit, False)
     # Tokens that tie at the cut enter in order of index, up to the one that crosses the limit.
-    room = limit - _total(tl.where(weights > cut, weights, 0.0))
+    room = limit - tl.sum(tl.where(weights > cut, weights, 0.0))
     tied = (weights == cut).to(tl.float32)
     by_row = tl.sum(tied, 1)
     earlier = (tl.cumsum(by_row, 0) - by_row)[:, None] + tl.cumsum(tied, 1) - 1.0
@@ -95,9 +90,9 @@ def _sample_tokens_kernel(
     else:
         row_noise = tl.load(noise_ptr + clip * stride_noise + rows)
         col_noise = tl.load(noise_ptr + clip * stride_noise + BLOCK_R + cols)
-        highest = tl.max(tl.max(scores, 1), 0)
+        highest = tl.max(scores)
         if top_k is not None:
-            lowest = tl.min(tl.min(tl.where(token < VOCAB, scores, highest), 1), 0)
+            lowest = tl.min(tl.where(token < VOCAB, scores, highest))
             scores = tl.where(scores >= _cutoff(scores, lowest, highest, top_k - 1, True), scores, float("-inf"))
         weights = tl.exp((scores - highest) / temperature)
         if top_p is not None:

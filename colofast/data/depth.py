@@ -1,6 +1,7 @@
 """Depth in any unit, made what DepthPilot takes: valid everywhere, larger meaning farther, scaled for each clip."""
 
 import numpy as np
+from PIL import Image, ImageOps
 
 PERCENTILES = (2, 98)  # these become -1 and 1
 LIMIT = 2.0  # of normalised depth, so that a few wild pixels cannot swamp the encoder
@@ -28,6 +29,11 @@ def as_depth(values: np.ndarray, inverse: bool = False, source: str = "the depth
         near = np.percentile(depth, PERCENTILES[1]) or depth.max()
         depth = 1 / np.maximum(depth, near / MAX_DISTANCE_RATIO)
     return depth.astype(np.float32)
+
+
+def fit_depth(depth: np.ndarray, height: int, width: int) -> np.ndarray:
+    """`fit_frame` for a depth map. Values are picked and not blended, as they are for training."""
+    return np.asarray(ImageOps.fit(Image.fromarray(depth), (width, height), Image.Resampling.NEAREST))
 
 
 def normalise_depth(clip: np.ndarray) -> np.ndarray:

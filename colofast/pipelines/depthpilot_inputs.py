@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from colofast.data.depth import as_depth, normalise_depth
+from colofast.data.depth import as_depth, fit_depth, normalise_depth
 from colofast.data.depth_files import array_frames, as_grey, read_depth, read_reference
-from colofast.data.reading import IMAGE_SUFFIXES, fit_frame, fit_map, read_frames, read_image
+from colofast.data.reading import IMAGE_SUFFIXES, fit_frame, read_frames, read_image
 from colofast.models.depth_estimator import DepthEstimator
 
 Source = str | Path | np.ndarray | Tensor | Image.Image
@@ -61,9 +61,9 @@ def load_depth(
     if estimator is not None:
         return estimate_depth(estimator, fitted(_colour_frames(source), fit_frame), inverse)
     if isinstance(source, str | Path):
-        return np.stack(fitted(read_depth(source, bool(inverse)), fit_map))
+        return np.stack(fitted(read_depth(source, bool(inverse)), fit_depth))
     named = ((f"frame {number} of the depth", x) for number, x in enumerate(array_frames(source, "the depth")))
-    return np.stack(fitted((as_depth(as_grey(x, name), bool(inverse), name) for name, x in named), fit_map))
+    return np.stack(fitted((as_depth(as_grey(x, name), bool(inverse), name) for name, x in named), fit_depth))
 
 
 def _colour_frames(source: Any) -> Iterator[np.ndarray]:

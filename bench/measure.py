@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from bench.registry import Call, Providers, Workload
 from bench.timing import as_tensors, release_memory, seconds_of, time_in_graph, time_whole, wait
 
 Row = dict[str, Any]
+Judge = Callable[[Sequence[Tensor]], float]  # a call's outputs -> their error
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_INPUT_SETS = 16
 # (half-precision FLOP/s, bytes/s), from a large matrix product and a large copy on that card.
@@ -37,8 +38,15 @@ def _build(workload: Workload, device: torch.device, seed: int = 0) -> Providers
     return workload.build(device)
 
 
+def _judge(providers: Providers) -> Judge:
+    if "judge" in providers:
+        return cast(Judge, providers["judge"]())
+    expected = [x.clone() for x in as_tensors(providers.get("reference", providers["eager"])()())]
+    return lambda outputs: relative_error(outputs, expected)
+
+
 def _timed_names(providers: Providers, only: Collection[str]) -> list[str]:
-    names = [name for name in providers if name != "reference" and (not only or name in only)]
+    names = [name for name in providers if name not in ("reference", "judge") and (not only or name in only)]
     return sorted(names, key=lambda name: name != "colofast")
 
 
@@ -66,7 +74,7 @@ def warm(workload: Workload, device: torch.device, only: Collection[str]) -> dic
 
 
 def _measure_provider(
-    workload: Workload, set_ups: Sequence[Callable[[], Call]], expected: list[Tensor], device: torch.device
+    workload: Workload, set_ups: Sequence[Callable[[], Call]], judge: Judge, device: torch.device
 ) -> Row:
     on_gpu = device.type == "cuda"
     call = set_ups[0]()
@@ -75,7 +83,7 @@ def _measure_provider(
     held = torch.cuda.memory_allocated() if on_gpu else 0
     result = as_tensors(call())
     first_peak = torch.cuda.max_memory_allocated() - held if on_gpu else 0
-    row: Row = {"error": relative_error(result, expected)}
+    row: Row = {"error": judge(result)}
     del result
     if not row["error"] <= (workload.tolerance or TOLERANCE[workload.dtype]):
         return row | {"note": f"its output is {row['error']:.2g} from the reference"}
@@ -102,14 +110,14 @@ def measure(workload: Workload, device: torch.device, only: Collection[str]) -> 
         cache = torch.cuda.get_device_properties(device).L2_cache_size
         input_sets = min(math.ceil(5 * cache / workload.bytes), MOST_INPUT_SETS)
     builds = [_build(workload, device, seed) for seed in range(input_sets)]
-    expected = [x.clone() for x in as_tensors(builds[0].get("reference", builds[0]["eager"])()())]
+    judge = _judge(builds[0])
 
     rows = []
     for name in _timed_names(builds[0], only):
         if not workload.graph:
             release_memory()
         try:
-            row = _measure_provider(workload, [providers[name] for providers in builds], expected, device)
+            row = _measure_provider(workload, [providers[name] for providers in builds], judge, device)
         except Exception as error:
             row = {"note": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
         rows.append({"provider": name, **row})

@@ -28,7 +28,8 @@ class Workload:
 
     `build(device)` gives the providers, "colofast" and "eager" among them. Their calls must compute the same values:
     the first call of each is checked against the first call of "reference", or of "eager" if there is none.
-    "reference" is not timed.
+    "reference" is not timed. Where right answers differ, as samples do, "judge" stands in for it: that set-up returns a
+    function from a call's outputs to their error.
     """
 
     case: str

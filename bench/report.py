@@ -15,6 +15,7 @@ HEADLINE = (
     ("colodiff_128", "", "sample"),
     ("vae_decode_640x512", "", "forward"),
     ("train_colodiff", "", "train"),
+    ("endogen_b1", "", "sample"),
     ("timestream_attention", "B=1 F=16 P=1280 heads=16 dim=64 embed", "forward"),
     ("value_embed_attention", "B=64 N=256 heads=16 dim=64 embed", "forward"),
     ("kan_linear", "width=320", "forward"),

@@ -7,6 +7,7 @@ The wait ends when the previous kernel has finished. That one waited too, so all
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 import triton
@@ -26,21 +27,24 @@ class Route(IntEnum):
     CUBLAS = 2
 
 
-def choose_route(rows: int, longest: int, dtype: torch.dtype, device: torch.device) -> Route:
-    """How to multiply `rows` vectors by matrices whose inner size is up to `longest`."""
-    default = Route.TENSOR_CORES if rows <= MOST_FUSED_ROWS and dtype != torch.float32 else Route.CUBLAS
-    config = {"route": int(Route.MATVEC if rows <= MOST_MATVEC_ROWS else default)}
-    route = Route(tuned("decode_route", size_key(rows, dtype), config, device)["route"])
-    return default if route == Route.MATVEC and longest > LONGEST_MATVEC else route
+class Plan(NamedTuple):
+    route: Route
+    overlap: bool  # PDL
 
 
 def size_key(rows: int, dtype: torch.dtype) -> str:
     return f"{precision_key(dtype)} rows={triton.next_power_of_2(rows)}"
 
 
-def overlap_pays(rows: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Off until the tuner has seen it work, and gain, on this architecture. It needs sm_90 or later."""
-    return bool(tuned("decode_overlap", size_key(rows, dtype), {"overlap": 0}, device)["overlap"])
+def choose_plan(x: torch.Tensor, longest: int, may_overlap: bool) -> Plan:
+    """How to multiply the rows of `x` by matrices whose inner size is up to `longest`."""
+    rows, key = len(x), size_key(len(x), x.dtype)
+    wide = Route.TENSOR_CORES if rows <= MOST_FUSED_ROWS and x.dtype != torch.float32 else Route.CUBLAS
+    default = Route.MATVEC if rows <= MOST_MATVEC_ROWS else wide
+    route = Route(tuned("decode_route", key, {"route": default}, x.device)["route"])
+    # PDL, which needs sm_90, is off until the tuner has seen it agree and gain on that architecture.
+    overlap = may_overlap and bool(tuned("decode_overlap", key, {"overlap": 0}, x.device)["overlap"])
+    return Plan(wide if route == Route.MATVEC and longest > LONGEST_MATVEC else route, overlap)
 
 
 def overlap_options(overlap: bool) -> Config:

@@ -1,13 +1,16 @@
 """A few vectors times a weight matrix, with what comes before and after in a GPT layer fused in.
 
-    before                          after
-    RMSNorm                         RoPE and the cache write (Q, K, V); SwiGLU (w1, w3); nothing (logits)
-    the merge of attention's splits the residual add (wo)
-    nothing                         the residual add (w2)
+    product   before it                         after it
+    qkv       RMSNorm                           RoPE and the cache write
+    wo        the merge of attention's splits   the residual add
+    swiglu    RMSNorm                           SiLU(w1 x) * w3 x
+    w2                                          the residual add
+    logits    RMSNorm
 
 A program owns a tile of outputs and sums all of K itself, so programs never meet. Everything is contiguous.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.decode_attention import load_merged
+from colofast.kernels.decode_attention import decode_attention, load_merged
 from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
-from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Route, await_inputs, overlap_options, size_key
+from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Plan, Route, await_inputs, overlap_options, size_key
 from colofast.kernels.launch import Config, describe, dot_precision, launch, tuned
 
 
@@ -122,46 +125,39 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
 
 
 def _launch(
-    route: Route, overlap: bool, x: Tensor, weight: Tensor, out: Tensor, *, norm: Tensor | None = None,
-    eps: float = 0.0, lse: Tensor | None = None, up: Tensor | None = None, rope: Tensor | None = None,
-    cache: Tensor | None = None, position: Tensor | None = None, **constants: Any,
+    name: str, plan: Plan, x: Tensor, weight: Tensor, out: Tensor, *, norm: Tensor | None = None, eps: float = 0.0,
+    lse: Tensor | None = None, up: Tensor | None = None, rope: Tensor | None = None, cache: Tensor | None = None,
+    position: Tensor | None = None, **constants: Any,
 ) -> Tensor:  # fmt: skip
     rows, n, k = len(out), len(weight) * (1 if up is None else 2), weight.shape[1]
-    key = f"{size_key(rows, x.dtype)} {route.name.lower()} n={n} k={k}"
-    config = tuned("decode_linear", key, _default_tiles(route, rows, n, k, x), x.device)
+    key = f"{size_key(rows, x.dtype)} {plan.route.name.lower()} n={n} k={k}"
+    config = tuned(f"decode_{name}", key, _default_tiles(plan.route, rows, n, k, x), x.device)
     launch(
         _decode_linear_kernel, (triton.cdiv(n, config["BLOCK_N"]), triton.cdiv(rows, config["BLOCK_R"])), x.device,
         x, weight, out, norm, lse, up, rope, cache, position, rows, eps,
-        N=n, K=k, MATVEC=route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
+        N=n, K=k, MATVEC=plan.route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
         **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "RESIDUAL": False} | constants,
-        **config, **overlap_options(overlap),
+        **config, **overlap_options(plan.overlap),
     )  # fmt: skip
     return out
 
 
-def norm_qkv(
-    route: Route, overlap: bool, x: Tensor, norm: Tensor, wqkv: Tensor, rope: Tensor, cache: Tensor, position: Tensor,
-    eps: float,
-) -> Tensor:  # fmt: skip
-    """Q after RoPE. K and V go to the cache."""
-    return _launch(
-        route, overlap, x, wqkv, torch.empty_like(x), norm=norm, eps=eps, rope=rope, cache=cache, position=position,
-        DIM=cache.shape[4], CAPACITY=cache.shape[3],
-    )  # fmt: skip
-
-
-def norm_swiglu(route: Route, overlap: bool, x: Tensor, norm: Tensor, w1: Tensor, w3: Tensor, eps: float) -> Tensor:
-    return _launch(route, overlap, x, w1, x.new_empty((len(x), len(w1))), norm=norm, eps=eps, up=w3)
-
-
-def norm_logits(route: Route, overlap: bool, x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Tensor:
-    logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    return _launch(route, overlap, x, weight, logits, norm=norm, eps=eps)
-
-
-def add_product(
-    route: Route, overlap: bool, residual: Tensor, x: Tensor, weight: Tensor, lse: Tensor | None = None
+def layer_fwd(
+    plan: Plan, x: Tensor, weights: Sequence[Tensor], rope: Tensor, cache: Tensor, position: Tensor, eps: float
 ) -> None:
-    """residual += x weightᵀ. With `lse`, x is attention's splits, which only the matrix-vector route takes."""
-    merge = {} if lse is None else {"DIM": x.shape[2] // lse.shape[2], "SPLITS": len(x)}
-    _launch(route, overlap, x, weight, residual, lse=lse, RESIDUAL=True, **merge)
+    """Adds a layer's two branches to `x`, in five kernels."""
+    attention_norm, wqkv, wo, ffn_norm, w1, w3, w2 = weights
+    *_, capacity, dim = cache.shape
+    q = _launch(
+        "qkv", plan, x, wqkv, torch.empty_like(x), norm=attention_norm, eps=eps, rope=rope, cache=cache,
+        position=position, DIM=dim, CAPACITY=capacity,
+    )  # fmt: skip
+    splits, lse = decode_attention(q, cache, position, plan.route == Route.MATVEC, plan.overlap)
+    _launch("wo", plan, splits, wo, x, lse=lse, DIM=dim, SPLITS=len(splits), RESIDUAL=True)
+    hidden = _launch("swiglu", plan, x, w1, x.new_empty((len(x), len(w1))), norm=ffn_norm, eps=eps, up=w3)
+    _launch("w2", plan, hidden, w2, x, RESIDUAL=True)
+
+
+def logits_fwd(plan: Plan, x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Tensor:
+    logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
+    return _launch("logits", plan, x, weight, logits, norm=norm, eps=eps)

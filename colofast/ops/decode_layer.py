@@ -17,8 +17,8 @@ from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
 if HAS_TRITON:
     from colofast.kernels.decode_attention import decode_attention
     from colofast.kernels.decode_cache import cache_qkv
-    from colofast.kernels.decode_launch import Route, choose_route, overlap_pays
-    from colofast.kernels.decode_linear import add_product, norm_logits, norm_qkv, norm_swiglu
+    from colofast.kernels.decode_launch import Plan, Route, choose_plan
+    from colofast.kernels.decode_linear import layer_fwd, logits_fwd
 
 Position = int | Tensor
 WIDEST_HEAD = 256
@@ -94,17 +94,7 @@ def _fused_layer_(
     x: Tensor, weights: Sequence[Tensor], rope: Tensor, cache: Tensor, position: Tensor, eps: float, route: int,
     overlap: bool,
 ) -> None:  # fmt: skip
-    w, how = LayerWeights(*weights), (Route(route), overlap)
-    q = norm_qkv(*how, x, w.attention_norm, w.wqkv, rope, cache, position, eps)
-    splits, lse = decode_attention(q, cache, position, route == Route.MATVEC, overlap)
-    add_product(*how, x, splits, w.wo, lse)
-    add_product(*how, x, norm_swiglu(*how, x, w.ffn_norm, w.w1, w.w3, eps), w.w2)
-
-
-def _fused_route(x: Tensor, longest: int, settled: bool) -> tuple[int, bool] | None:
-    """(route, whether to overlap launches), or None where cuBLAS does the products."""
-    route = choose_route(len(x), longest, x.dtype, x.device)
-    return None if route == Route.CUBLAS else (int(route), settled and overlap_pays(len(x), x.dtype, x.device))
+    layer_fwd(Plan(Route(route), overlap), x, weights, rope, cache, position, eps)
 
 
 def decode_layer_(
@@ -116,8 +106,8 @@ def decode_layer_(
     weights before the previous one has finished.
     """
     on_triton = _on_triton("decode_layer_", x, cache, *weights, head_dim=cache.shape[4])
-    if on_triton and (how := _fused_route(x, max(weights.w2.shape), settled)):
-        _fused_layer_(x, list(weights), rope, cache, _on_device(position, x), eps, *how)
+    if on_triton and (plan := choose_plan(x, max(weights.w2.shape), settled)).route != Route.CUBLAS:
+        _fused_layer_(x, list(weights), rope, cache, _on_device(position, x), eps, int(plan.route), plan.overlap)
     else:
         decode_layer_ref_(x, weights, rope, cache, position, eps)
 
@@ -128,7 +118,7 @@ def decode_logits_ref(x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Te
 
 @torch.library.custom_op("colofast::decode_logits", mutates_args=())
 def _fused_logits(x: Tensor, norm: Tensor, weight: Tensor, eps: float, route: int, overlap: bool) -> Tensor:
-    return norm_logits(Route(route), overlap, x, norm, weight, eps)
+    return logits_fwd(Plan(Route(route), overlap), x, norm, weight, eps)
 
 
 @_fused_logits.register_fake
@@ -138,6 +128,7 @@ def _(x: Tensor, norm: Tensor, weight: Tensor, *rest: object) -> Tensor:
 
 def decode_logits(x: Tensor, norm: Tensor, weight: Tensor, eps: float, settled: bool = False) -> Tensor:
     """The last RMSNorm and the output matrix, in fp32."""
-    if _on_triton("decode_logits", x, norm, weight) and (how := _fused_route(x, x.shape[1], settled)):
-        return _fused_logits(x, norm, weight, eps, *how)
+    on_triton = _on_triton("decode_logits", x, norm, weight)
+    if on_triton and (plan := choose_plan(x, x.shape[1], settled)).route != Route.CUBLAS:
+        return _fused_logits(x, norm, weight, eps, int(plan.route), plan.overlap)
     return decode_logits_ref(x, norm, weight, eps)

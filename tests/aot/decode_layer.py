@@ -5,8 +5,8 @@ import torch
 
 from colofast.kernels.decode_attention import decode_attention
 from colofast.kernels.decode_cache import cache_qkv
-from colofast.kernels.decode_launch import Route
-from colofast.kernels.decode_linear import add_product, norm_logits, norm_qkv, norm_swiglu
+from colofast.kernels.decode_launch import Plan, Route
+from colofast.kernels.decode_linear import layer_fwd, logits_fwd
 from colofast.kernels.launch import describe
 from tests.aot.harness import Case, meta
 
@@ -20,12 +20,10 @@ def run(preset, rows, route, dtype, overlap=False):
     if route == Route.CUBLAS:
         decode_attention(cache_qkv(empty(rows, 3 * width), rope, cache, position), cache, position)
         return
-    how = route, overlap and describe(x.device).architecture == "sm_90"
-    q = norm_qkv(*how, x, norm, empty(3 * width, width), rope, cache, position, 1e-5)
-    splits, lse = decode_attention(q, cache, position, route == Route.MATVEC, how[1])
-    add_product(*how, x, splits, empty(width, width), lse)
-    add_product(*how, x, norm_swiglu(*how, x, norm, *[empty(hidden, width)] * 2, 1e-5), empty(width, hidden))
-    norm_logits(*how, x, norm, empty(16384, width), 1e-5)
+    plan = Plan(route, overlap and describe(x.device).architecture == "sm_90")
+    attention, up = [empty(3 * width, width), empty(width, width)], empty(hidden, width)
+    layer_fwd(plan, x, [norm, *attention, norm, up, up, empty(width, hidden)], rope, cache, position, 1e-5)
+    logits_fwd(plan, x, norm, empty(16384, width), 1e-5)
 
 
 def early_accesses(kernel):

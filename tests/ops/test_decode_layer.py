@@ -38,7 +38,8 @@ def test_splits_may_be_empty_or_uneven(device, position, splits):
 @pytest.mark.parametrize(("route", "rows", "tile"), [("matvec", 5, 4), ("tensor_cores", 17, 16)])
 def test_the_gpu_tiles_cover_every_row_and_column(device, route, rows, tile):
     inputs = layer_inputs(rows, 1, 12, 21, 7, device, torch.float32, vocab=19)
-    check_layer(inputs, 7, route, decode_linear={"BLOCK_N": tile}, decode_attention={"SPLITS": 2})
+    tiles = {f"decode_{product}": {"BLOCK_N": tile} for product in ("qkv", "wo", "swiglu", "w2", "logits")}
+    check_layer(inputs, 7, route, decode_attention={"SPLITS": 2}, **tiles)
 
 
 @settings(max_examples=5)

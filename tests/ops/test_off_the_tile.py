@@ -9,7 +9,8 @@ import colofast
 from colofast import ops
 from colofast.ops.attention_triton import add_embedding
 from colofast.ops.residual_add import residual_add
-from tests import checks
+from colofast.ops.sample_tokens import TokenSampling, noise_size, sample_tokens
+from tests import checks, decoding
 
 FRAMES, TOKENS, IMAGES = (1, 5, 2, 3, 72), (1, 67, 3, 72), (2, 24, 5, 7)
 
@@ -63,6 +64,24 @@ def test_geglu_epilogue(device):
     inputs = [torch.randn(shape).half().to(device) for shape in CALLS["geglu_mlp"][1]]
     with colofast.backend("triton"), checks.poisoned():
         assert ops.geglu_mlp(*inputs).isfinite().all()
+
+
+def test_fp8(fp8_device):
+    x, code, modulation = (torch.randn(shape, device=fp8_device).half() for shape in [(2, 7, 50), (7, 50), (2, 1, 50)])
+    with colofast.backend("triton"), checks.poisoned():
+        residual, rows = ops.modulated_norm_fp8(x, modulation, modulation, x, modulation, code=code)
+        assert all(y.float().isfinite().all() for y in (residual, rows, ops.to_fp8(x, gelu=True)))
+
+
+@pytest.mark.parametrize("route", decoding.ROUTES)
+def test_decoding(device, route):
+    inputs = decoding.layer_inputs(3, 3, 24, 50, 48, device, torch.float16)
+    with decoding.on_kernels(route), checks.poisoned():
+        outputs = decoding.layer_outputs(inputs, 48)
+        noise = torch.ones(3, noise_size(301), device=device)
+        tokens = sample_tokens(outputs[1], noise, TokenSampling(top_k=9, top_p=0.5))
+    assert all(x.isfinite().all() for x in outputs)
+    assert (outputs[1].topk(9).indices == tokens[:, None]).any(1).all()
 
 
 def test_to_uint8_frames(device):

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -15,6 +16,16 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU where there is one]")]
 Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALUE; repeat it for each attribute.")]
+# How `prepare` and `train` read recordings.
+Crop = Annotated[
+    str | None, typer.Option(help="auto: the field of view; none: the centre; or WxH+LEFT+TOP. [default: auto]")
+]
+Clean = Annotated[bool | None, typer.Option(help="Crop, deinterlace and skip blank frames. [default: clean]")]
+LabelTable = Annotated[Path | None, typer.Option(help="A label table. [default: the one in the folder]")]
+Layout = Annotated[
+    Literal["auto", "plain"] | None, typer.Option(help="plain recognises no public dataset's layout. [default: auto]")
+]
+AttributeNames = Annotated[str | None, typer.Option(help="The only label columns to keep, such as finding,modality.")]
 NumHeads = Annotated[
     int | None, typer.Option(min=1, help="Attention heads of a Latte or Endora file whose width is not a standard one.")
 ]

@@ -27,7 +27,7 @@ def phantom(
 
     from colofast.data.phantom import write_phantom
     from colofast.data.writing import check_writable
-    from colofast.training.progress import progress_bar
+    from colofast.progress import progress_bar
 
     check_writable(output)
     where = parse_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -1,26 +1,24 @@
 """A folder of labelled clips: class folders, a label table beside the clips, or the stored dataset format."""
 
-import os
 import statistics
-import unicodedata
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from colofast.data.labels import Clip, read_labels, write_labels
-from colofast.data.reading import VIDEO_SUFFIXES, clip_files, frame_rate, natural_key, visible_entries
+from colofast.data.finding import GENERATE_FILE, PREPARE_FILE, Listing, as_text, is_frame_folder
+from colofast.data.labels import Clip, name_some, write_labels
+from colofast.data.layouts import list_clips
+from colofast.data.reading import VIDEO_SUFFIXES, UnusableClip, frame_rate, is_colour_beside_depth, natural_key
 from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, check_fps
 from colofast.files import read_versioned_json, staged, write_versioned_json
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-dataset", 1
 DEFAULT_FPS = 8.0
-FOLDER_ATTRIBUTE = "label"  # the attribute whose values are the class folders' names
-_ANNOTATION_FOLDERS = ("depth", "masks")
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,18 @@ class Dataset:
     root: Path
     clips: tuple[Clip, ...]  # in numeric order of their names
     fps: float
+    description: Mapping[str, Any] = field(default_factory=dict)  # dataset.json, if it is in the stored format
+    left_out: Mapping[str, str] = field(default_factory=dict)  # names of videos and rows, and why
+    annotations: Mapping[tuple[str, str], Path] = field(default_factory=dict)  # those outside depth/ and masks/
+
+    @property
+    def is_clean(self) -> bool:
+        """Prepared or synthetic: it has no border to crop."""
+        return bool(self.description.get("synthetic") or self.description.get("prepared"))
+
+    def needs_cleaning(self, clean: bool, crop: str) -> bool:
+        """`Framing.clean`, from the options. A clean dataset is cropped again only to a box that is asked for."""
+        return clean and not (self.is_clean and crop in ("auto", "none"))
 
     def path(self, clip: Clip) -> Path:
         return self.root / clip.video
@@ -35,7 +45,22 @@ class Dataset:
     def annotation(self, clip: Clip, kind: str) -> Path | None:
         """The clip's "depth" or "masks", as a .npy file or a folder of images. None if it has none."""
         stem = self.root / annotation_name(clip, kind)
-        return next((path for path in (Path(f"{stem}.npy"), stem) if path.exists()), None)
+        found = self.annotations.get((clip.video, kind)) or _with_or_without_suffix(stem)
+        return found or (self.path(clip) if kind == "depth" and is_colour_beside_depth(self.path(clip)) else None)
+
+    def with_annotations(self, kind: str, folder: Path) -> "Dataset":
+        """With "depth" or "masks" from another folder, where each clip's go by its path or its bare name."""
+        found = {}
+        for clip in self.clips:
+            name = annotation_name(clip, kind).relative_to(kind)
+            if path := _with_or_without_suffix(folder / name) or _with_or_without_suffix(folder / name.name):
+                if path in found:
+                    raise ValueError(f"{path} could be the {kind} of {found[path]} or {clip.video}; add their folders")
+                found[path] = clip.video
+        if not found:
+            example = folder / annotation_name(self.clips[0], kind).name
+            raise ValueError(f"{folder} holds no clip's {kind}; those of {self.clips[0].video} would be in {example}")
+        return replace(self, annotations={**self.annotations, **{(video, kind): path for path, video in found.items()}})
 
 
 class Annotated(NamedTuple):
@@ -53,20 +78,36 @@ def annotation_name(clip: Clip, kind: str) -> PurePosixPath:
     return kind / (name.with_suffix("") if name.suffix.lower() in VIDEO_SUFFIXES else name)
 
 
-def open_dataset(path: str | Path) -> Dataset:
-    """Finds the clips under a folder and their labels. Opens each video's header, so a wrong file shows at once."""
+def open_dataset(
+    path: str | Path, *, labels: str | Path | None = None, layout: str = "auto", attributes: Sequence[str] = ()
+) -> Dataset:
+    """Finds the clips under a folder and their labels, and warns of what it leaves out.
+
+    `labels` names a table in any place, and `attributes` the only ones to keep. The layout "plain" recognises no public
+    dataset. Each raw video's header is opened, so a wrong file shows at once.
+    """
     path = Path(path)
     if not path.exists():
         raise ValueError(f"{path} does not exist; name a folder of class folders, or one with a labels.csv")
-    if path.is_file() or _is_frame_folder(path):
-        root, clips = path.absolute().parent, [Clip(path.absolute().name, _as_text(path.absolute().name))]
+    if labels and not Path(labels).is_file():
+        raise ValueError(f"there is no label table {labels}; name a CSV file")
+    description = _read_description(path)
+    if path.is_file() or is_frame_folder(path):
+        root, listing = path.absolute().parent, Listing([Clip(path.absolute().name, as_text(path.absolute().name))])
     else:
-        root, clips = path, _labelled_clips(path)
-    rates = [rate for clip in clips if (rate := frame_rate(root / clip.video))]
-    fps = statistics.median_low(rates) if rates else DEFAULT_FPS
-    if (path / "dataset.json").exists():
-        fps = _stored_fps(path / "dataset.json")
-    return Dataset(root, tuple(sorted(clips, key=lambda clip: natural_key(clip.video))), fps)
+        root, listing = path, list_clips(path, layout, Path(labels) if labels else None)
+    fps = float(description["fps"]) if description else _median_rate(root, listing)
+    clips = sorted(_only(attributes, listing.clips), key=lambda clip: natural_key(clip.video))
+    warn_of_left_out(listing.left_out)
+    return Dataset(root, tuple(clips), fps, description, listing.left_out, listing.annotations)
+
+
+def warn_of_left_out(left_out: Mapping[str, str]) -> None:
+    by_reason = defaultdict(list)
+    for name, reason in left_out.items():
+        by_reason[reason].append(as_text(name))
+    for reason, names in by_reason.items():
+        warnings.warn(f"left out, because {reason}: {name_some(names)}", stacklevel=3)
 
 
 def write_dataset(
@@ -92,7 +133,7 @@ def write_dataset(
                 raise ValueError(f"two clips are called {clip.video!r}; give each its own name")
             (temporary / name).parent.mkdir(parents=True, exist_ok=True)
             WRITERS[name.suffix](frames, temporary / name, fps, SYNTHETIC_NOTICE if synthetic else "")
-            _write_annotations(temporary, clip, depth, masks)
+            write_annotations(temporary, clip, depth, masks)
             rows.append(clip)
         write_labels(rows, temporary / "labels.csv")
         write_versioned_json(
@@ -100,7 +141,7 @@ def write_dataset(
         )
 
 
-def _write_annotations(root: Path, clip: Clip, depth: np.ndarray | None, masks: Iterable[np.ndarray] | None) -> None:
+def write_annotations(root: Path, clip: Clip, depth: np.ndarray | None, masks: Iterable[np.ndarray] | None) -> None:
     if depth is not None:
         path = root / f"{annotation_name(clip, 'depth')}.npy"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,97 +161,45 @@ def attributes_of(clips: Iterable[Clip]) -> dict[str, tuple[str, ...]]:
     return {name: tuple(sorted(values[name], key=natural_key)) for name in sorted(values)}
 
 
-def name_some(names: Sequence[str], limit: int = 5) -> str:
-    """A list that is short enough for a one-line message."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+def _with_or_without_suffix(stem: Path) -> Path | None:
+    return next((path for path in (Path(f"{stem}.npy"), stem) if path.exists()), None)
 
 
-def _stored_fps(path: Path) -> float:
-    fps = read_versioned_json(path, FORMAT_NAME, FORMAT_VERSION).get("fps")
-    if not isinstance(fps, int | float):
+def _read_description(root: Path) -> dict[str, Any]:
+    path = root / "dataset.json"
+    if not path.exists():
+        for command, marker in ("prepare", PREPARE_FILE), ("generate", GENERATE_FILE):
+            if (root / marker).exists():
+                raise ValueError(f"{root} is not finished; run the same `colofast {command}` again, and it continues")
+        return {}
+    description = read_versioned_json(path, FORMAT_NAME, FORMAT_VERSION)
+    if not isinstance(fps := description.get("fps"), int | float):
         raise ValueError(f"{path} gives the fps as {fps!r}; it must be a number")
     check_fps(fps)
-    return float(fps)
-
-
-def _labelled_clips(root: Path) -> list[Clip]:
-    videos = [path.relative_to(root).as_posix() for path in _find_clips(root, frozenset())]
-    if not videos:
-        raise ValueError(
-            f"{root} holds no clips; put videos ({' '.join(VIDEO_SUFFIXES)}) or folders of frames in it, "
-            "in one folder per class"
-        )
-    tables = [path for path in visible_entries(root) if path.name.lower() == "labels.csv"]
-    if not tables and (root / "dataset.json").exists():
+    if not any(entry.name.lower() == "labels.csv" for entry in root.iterdir()):
         raise ValueError(f"{root} has a dataset.json but no labels.csv; restore it")
-    return _clips_from_table(tables[0], videos) if tables else _clips_from_folders(root, videos)
+    return description
 
 
-def _as_text(name: str) -> str:
-    """A file's name as someone would type it. Bytes that are not UTF-8, as old archives leave, are spelled out."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+def _median_rate(root: Path, listing: Listing) -> float:
+    """Moves the videos that do not open to those left out."""
+    rates, errors = [], []
+    for clip in listing.clips:
+        try:
+            rates.append(frame_rate(root / clip.video))
+        except UnusableClip as error:
+            listing.left_out[clip.video] = str(error)
+            errors.append(error)
+    if not rates:
+        raise errors[0]
+    listing.clips = [clip for clip in listing.clips if clip.video not in listing.left_out]
+    return statistics.median_low([rate for rate in rates if rate] or [DEFAULT_FPS])
 
 
-def _is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible_entries(folder) if path.is_dir() and path.name.lower() not in _ANNOTATION_FOLDERS]
-
-
-def _is_frame_folder(folder: Path) -> bool:
-    """Images with no clip beside them. Beside a clip, an image is a thumbnail or a figure."""
-    return bool(clip_files(folder)) and not any(_find_clips(folder, frozenset()))
-
-
-def _find_clips(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if folder.resolve() in ancestors:  # a link back up the tree
-        return
-    yield from filter(_is_video, visible_entries(folder))
-    for subfolder in _subfolders(folder):
-        if inner := list(_find_clips(subfolder, ancestors | {folder.resolve()})):
-            yield from inner
-        elif clip_files(subfolder):
-            yield subfolder
-
-
-def _clips_from_folders(root: Path, videos: Sequence[str]) -> list[Clip]:
-    """`<class>/<clip>`, or `<class>/<group>/.../<clip>`. With no class folders at all, the clips have no labels."""
-    loose = [video for video in videos if "/" not in video]
-    if len(loose) == len(videos):
-        return [Clip(video, _as_text(video)) for video in videos]
-    if loose:
-        raise ValueError(f"{root} has class folders, but these clips are in none: {name_some(loose)}; move them")
-    parts = [_as_text(video).split("/") for video in videos]
-    return [
-        Clip(video, "/".join(part[:2]), {FOLDER_ATTRIBUTE: part[0]}) for video, part in zip(videos, parts, strict=True)
-    ]
-
-
-def _clips_from_table(table: Path, videos: Sequence[str]) -> list[Clip]:
-    """Matches rows to clips by path, or by bare name where that is unique, with or without the suffix."""
-    by_path, by_short_name = defaultdict(list), defaultdict(list)
-    for video in videos:
-        path = PurePosixPath(_as_text(video))
-        by_path[str(path)].append(video)
-        for name in {str(path), str(path.with_suffix("")), path.name, path.stem}:
-            by_short_name[name.casefold()].append(video)
-
-    clips, missing = [], []
-    for row in read_labels(table):
-        matches = by_path[row.video] or by_short_name[row.video.casefold()]
-        if len(matches) > 1:
-            raise ValueError(f"{table}: {row.video!r} could be any of {name_some(matches)}; give its whole path")
-        if matches:
-            clips.append(replace(row, video=matches[0]))
-        else:
-            missing.append(row.video)
-    if missing:
-        raise ValueError(f"{table} names clips that are not in its folder: {name_some(missing)}")
-    counts = Counter(clip.video for clip in clips)
-    if repeated := [video for video, count in counts.items() if count > 1]:
-        raise ValueError(f"{table} has several rows for {name_some(repeated)}; keep one row per clip")
-    if unlisted := [video for video in videos if video not in counts]:
-        warnings.warn(f"left out clips that have no row in {table}: {name_some(unlisted)}", stacklevel=2)
-    return clips
+def _only(attributes: Sequence[str], clips: list[Clip]) -> list[Clip]:
+    if not attributes:
+        return clips
+    known, wanted = attributes_of(clips), {name.strip().lower() for name in attributes}
+    if unknown := sorted(wanted - known.keys()):
+        raise ValueError(f"the clips have no attribute {unknown[0]!r}; they have {', '.join(known) or 'none'}")
+    return [replace(clip, labels={name: clip.labels[name] for name in clip.labels if name in wanted}) for clip in clips]

@@ -5,12 +5,12 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 RESERVED_COLUMNS = ("video", "group", "split")
-_SPLITS = {
+SPLITS = {
     "": "train",
     "train": "train",
     "training": "train",
@@ -19,6 +19,9 @@ _SPLITS = {
     "validation": "val",
     "test": "test",
 }
+# HyperKvasir's two tables. The second describes each file too, which is nothing to condition on.
+_VIDEO_COLUMNS = ("video", "videoid", "file-name")
+_FILE_COLUMNS = ("width", "height", "number-of-frames", "fps", "length", "kilobytes")
 _DELIMITERS = ",;\t|"
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@]")
@@ -34,6 +37,11 @@ class Clip:
     split: str = "train"  # or "val", "test"
 
 
+def name_some(names: Sequence[str], limit: int = 5) -> str:
+    """A list that is short enough for a one-line message."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
 def read_labels(path: str | Path) -> list[Clip]:
     """Reads a table with any usual delimiter, line ending, padding, title rows or empty rows and columns."""
     path = Path(path)
@@ -46,10 +54,10 @@ def read_labels(path: str | Path) -> list[Clip]:
         video, group, split = (row.pop(column, "") for column in RESERVED_COLUMNS)
         if not video:
             raise ValueError(f"{path}, line {line}: the video column is empty; name a clip or delete the row")
-        if split.casefold() not in _SPLITS:
+        if split.casefold() not in SPLITS:
             raise ValueError(f"{path}, line {line}: the split is {split!r}; use train, val or test")
         video = video.replace("\\", "/").removeprefix("./").rstrip("/")
-        clips.append(Clip(video, group or video, row, _SPLITS[split.casefold()]))
+        clips.append(Clip(video, group or video, row, SPLITS[split.casefold()]))
     return clips
 
 
@@ -61,7 +69,13 @@ def write_labels(clips: Sequence[Clip], path: Path) -> None:
     rows += [
         [clip.video, clip.group, clip.split, *(clip.labels.get(name, "") for name in attributes)] for clip in clips
     ]
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark to see UTF-8
+    write_table(rows, path)
+
+
+def write_table(rows: Iterable[Sequence[str]], path: Path) -> None:
+    """A CSV file whose cells stay text in a spreadsheet."""
+    # Excel needs the mark to see UTF-8.
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows([f"'{cell}" if _FORMULA.match(cell) else cell for cell in row] for row in rows)
 
 
@@ -85,7 +99,7 @@ def _read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             if any(cells[len(header) :]):
                 raise csv.Error(f"there are more cells than columns; put quotes round a value that holds {delimiter!r}")
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
-            if row and row.get("video", "").casefold() != "video":  # joined tables repeat the header
+            if row and row.get("video", "").casefold() not in _VIDEO_COLUMNS:  # joined tables repeat the header
                 yield line, row
     except csv.Error as error:
         raise ValueError(f"{path}, line {header_line + reader.line_num}: {error}") from error
@@ -97,8 +111,9 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
             names = [_clean(cell).lower() for cell in cells]
-            if "video" in names:
-                return number, delimiter, names
+            if column := next((name for name in _VIDEO_COLUMNS if name in names), None):
+                unused = _FILE_COLUMNS if column == "file-name" else ()
+                return number, delimiter, ["video" if n == column else "" if n in unused else n for n in names]
     raise ValueError(f"{path} has no column called 'video'; its header should read like video,group,finding")
 
 

@@ -11,11 +11,18 @@ import numpy as np
 from PIL import Image, ImageOps
 
 if TYPE_CHECKING:
+    from av import Packet, VideoFrame
     from av.video.stream import VideoStream
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v", ".wmv", ".mts", ".ts", ".gif")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_COLOUR_FRAME = re.compile(r"\d+_color|FrameBuffer_\d+", re.IGNORECASE)  # C3VD's and SimCol3D's, among other images
+_DEPTH_FRAME = re.compile(r"\d+_depth|Depth_\d+", re.IGNORECASE)
+
+
+class UnusableClip(ValueError):
+    """One clip is at fault, so the others can go on without it."""
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
@@ -34,7 +41,14 @@ def clip_files(clip: Path) -> list[Path]:
     """The files that a clip is read from, in order."""
     if not clip.is_dir():
         return [clip]
-    return [path for path in visible_entries(clip) if path.suffix.lower() in IMAGE_SUFFIXES]
+    images = _images_in(clip)
+    return [path for path in images if _COLOUR_FRAME.fullmatch(path.stem)] or images
+
+
+def is_colour_beside_depth(clip: Path) -> bool:
+    """Whether it is a folder that holds its own depth, as C3VD's and SimCol3D's do."""
+    stems = [path.stem for path in _images_in(clip)] if clip.is_dir() else []
+    return any(map(_COLOUR_FRAME.fullmatch, stems)) and any(map(_DEPTH_FRAME.fullmatch, stems))
 
 
 def read_frames(clip: str | Path, video_format: str = "rgb24") -> Iterator[np.ndarray]:
@@ -43,7 +57,7 @@ def read_frames(clip: str | Path, video_format: str = "rgb24") -> Iterator[np.nd
     frames = _read_folder(clip) if clip.is_dir() else _read_video(clip, video_format)
     first = next(frames, None)
     if first is None:
-        raise ValueError(f"{clip} holds no frames; a clip is a video or a folder of PNG or JPEG frames")
+        raise UnusableClip(f"{clip} holds no frames; a clip is a video or a folder of PNG or JPEG frames")
     yield first
     yield from frames
 
@@ -63,12 +77,6 @@ def fit_frame(frame: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.asarray(ImageOps.fit(Image.fromarray(frame), (width, height), Image.Resampling.BICUBIC))
 
 
-def fit_map(values: np.ndarray, height: int, width: int) -> np.ndarray:
-    """`fit_frame` for a depth map. Values are picked, not blended, so invalid ones do not spread."""
-    image = Image.fromarray(np.asarray(values, np.float32))
-    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.NEAREST))
-
-
 @contextmanager
 def open_video(path: Path) -> Iterator["VideoStream"]:
     import av
@@ -76,22 +84,35 @@ def open_video(path: Path) -> Iterator["VideoStream"]:
     try:
         # An absolute path keeps FFmpeg from reading `case:1.mp4` as a protocol.
         with av.open(str(path.absolute()), metadata_errors="replace") as container:
-            if not container.streams.video:
-                raise ValueError(f"cannot read the video {path}: it has no picture stream")
+            if not container.streams.video or container.streams.video[0].codec_context is None:
+                raise UnusableClip(f"cannot read the video {path}: it has no picture stream in a known format")
             yield container.streams.video[0]
     except av.FFmpegError as error:
-        raise ValueError(f"cannot read the video {path}: {error.strerror}") from error
+        raise UnusableClip(f"cannot read the video {path}: {error.strerror}") from error
+
+
+def whole_packets(stream: "VideoStream", path: Path) -> Iterator["Packet[VideoStream]"]:
+    for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
+        if packet.is_corrupt:  # decoders paint over such a packet without a word
+            raise UnusableClip(f"cannot read the video {path}: it is cut short or damaged")
+        yield packet
+
+
+def decoded_frames(stream: "VideoStream", path: Path) -> Iterator["VideoFrame"]:
+    for packet in whole_packets(stream, path):
+        yield from packet.decode()
+
+
+def _images_in(folder: Path) -> list[Path]:
+    return [path for path in visible_entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _read_video(path: Path, pixel_format: str) -> Iterator[np.ndarray]:
     with open_video(path) as stream:
         pixel_shape = stream.sample_aspect_ratio or 1  # recorders often store a wide picture in narrow pixels
-        for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
-            if packet.is_corrupt:  # decoders paint over such a packet without a word
-                raise ValueError(f"cannot read the video {path}: it is cut short or damaged")
-            for frame in packet.decode():
-                pixels = frame.to_ndarray(format=pixel_format, width=round(frame.width * pixel_shape))
-                yield np.rot90(pixels, round(frame.rotation / 90))
+        for frame in decoded_frames(stream, path):
+            pixels = frame.to_ndarray(format=pixel_format, width=round(frame.width * pixel_shape))
+            yield np.rot90(pixels, round(frame.rotation / 90))
 
 
 def _read_folder(folder: Path) -> Iterator[np.ndarray]:
@@ -106,7 +127,7 @@ def _read_folder(folder: Path) -> Iterator[np.ndarray]:
         frame = read_image(path)
         first_shape = first_shape or frame.shape
         if frame.shape != first_shape:
-            raise ValueError(
+            raise UnusableClip(
                 f"{path} is {frame.shape[1]}x{frame.shape[0]}, but the frames before it are "
                 f"{first_shape[1]}x{first_shape[0]}; give each clip a folder of its own"
             )
@@ -120,4 +141,4 @@ def read_image(path: Path) -> np.ndarray:
                 raise ValueError("it has 16 or 32 bits of grey, like a depth map, and frames must be 8-bit")
             return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the frame {path}: {error}") from error
+        raise UnusableClip(f"cannot read the frame {path}: {error}") from error

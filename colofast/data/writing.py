@@ -3,13 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import GifImagePlugin, Image
 from PIL.PngImagePlugin import PngInfo
 
 from colofast.files import check_free, staged
@@ -33,16 +34,27 @@ def save_clips(
     """
     if clips.dtype != np.uint8 or clips.ndim not in (4, 5) or clips.shape[-1] != 3 or clips.size == 0:
         raise ValueError(f"clips must be uint8 (clips, frames, height, width, 3), got {clips.dtype} {clips.shape}")
+    return save_streams(clips.reshape(-1, *clips.shape[-4:]), path, fps=fps, details=details, overwrite=overwrite)
+
+
+def save_streams(
+    clips: Collection[Iterable[np.ndarray]], path: str | Path, *, fps: float = 8.0, details: str = "",
+    overwrite: bool = False,
+) -> list[Path]:  # fmt: skip
+    """`save_clips` of finite iterables of frames. Each frame is written as it comes, except onto a contact sheet."""
     check_fps(fps)
-    clips = clips.reshape(-1, *clips.shape[-4:])
     targets = output_paths(path, len(clips), overwrite=overwrite)
     suffix = Path(path).suffix.lower()
-    contents = contact_sheet(clips)[None, None] if suffix in _SHEET_SUFFIXES else clips
+    contents = [[contact_sheet(np.array([list(clip) for clip in clips]))]] if is_sheet(path) else clips
     with ExitStack() as stack:
         for frames, target in zip(contents, targets, strict=True):
             temporary = stack.enter_context(staged(target, overwrite=overwrite))
             WRITERS[suffix](frames, temporary, fps, f"{SYNTHETIC_NOTICE} {details}".strip())
     return targets
+
+
+def is_sheet(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in _SHEET_SUFFIXES
 
 
 def output_paths(path: str | Path, num_clips: int = 1, *, overwrite: bool = False) -> list[Path]:
@@ -56,7 +68,7 @@ def output_paths(path: str | Path, num_clips: int = 1, *, overwrite: bool = Fals
         )
     check_writable(path.parent)
     targets = [path]
-    if num_clips > 1 and suffix not in _SHEET_SUFFIXES:
+    if num_clips > 1 and not is_sheet(path):
         digits = len(str(num_clips))
         targets = [path.with_stem(f"{path.stem}-{number:0{digits}}") for number in range(1, num_clips + 1)]
     for target in targets:
@@ -94,36 +106,54 @@ def contact_sheet(clips: np.ndarray) -> np.ndarray:
     return rows.reshape(-1, columns * (width + _SHEET_GAP), 3)[:-_SHEET_GAP, :-_SHEET_GAP]
 
 
-def _write_mp4(frames: Iterable[np.ndarray], path: Path, fps: float, comment: str) -> None:
-    """H.264 in 4:2:0 with the index first, which is what browsers play, tagged so that they agree on its colours."""
-    import av
-    from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+def write_mp4_quickly(frames: Iterable[Any], path: Path, fps: float, comment: str) -> None:
+    """For clips by the thousand: one thread, and a larger file for much less work."""
+    _write_mp4(frames, path, fps, comment, {"qp": "16", "preset": "ultrafast", "threads": "1"})
 
+
+def _write_mp4(frames: Iterable[Any], path: Path, fps: float, comment: str, x264: dict[str, str] | None = None) -> None:
+    """H.264 in 4:2:0 with the index first, which is what browsers play, tagged so that they agree on its colours.
+
+    A frame is uint8 (height, width, 3), or PyAV's in yuv420p.
+    """
+    import av
+    from av.video.frame import PictureType
+    from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
+
+    rate, reformatter = Fraction(fps).limit_denominator(1001), VideoReformatter()
     with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        stream = container.add_stream("libx264", rate=rate, options=x264 or {"crf": "16"})
         stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = Colorspace.ITU709
-        stream.codec_context.color_range = ColorRange.MPEG
         stream.codec_context.color_primaries = ColorPrimaries.BT709
         stream.codec_context.color_trc = ColorTrc.IEC61966_2_1
-        for index, pixels in enumerate(frames):
-            # 4:2:0 needs even sides.
-            pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), mode="edge")
+        for index, frame in enumerate(frames):
+            if isinstance(frame, np.ndarray):
+                # 4:2:0 needs even sides.
+                pixels = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), mode="edge")
+                colours = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG}
+                frame = reformatter.reformat(av.VideoFrame.from_ndarray(pixels), format="yuv420p", threads=1, **colours)  # type: ignore[arg-type]
+                frame.colorspace, frame.color_range = Colorspace.ITU709, ColorRange.MPEG
             if index == 0:
-                stream.height, stream.width = pixels.shape[:2]
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
+                stream.height, stream.width = frame.height, frame.width
+                # FFmpeg reads an untagged video (2) as BT.601, and converts RGB (0) to that.
+                stream.codec_context.colorspace = Colorspace.ITU601 if frame.colorspace in (0, 2) else frame.colorspace
+                stream.codec_context.color_range = frame.color_range or ColorRange.MPEG
+            frame.pts, frame.time_base, frame.duration, frame.pict_type = index, 1 / rate, 1, PictureType.NONE
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
 def _write_gif(frames: Iterable[np.ndarray], path: Path, fps: float, comment: str) -> None:
-    first, *rest = map(Image.fromarray, frames)
     # A GIF counts in hundredths of a second, and browsers slow anything under two of them to ten.
     milliseconds = 10 * max(2, round(100 / fps))
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0, comment=comment)
+    with path.open("wb") as file:  # frame by frame, where Image.save would hold them all
+        for index, pixels in enumerate(frames):
+            image = Image.fromarray(pixels).convert("P", palette=Image.Palette.ADAPTIVE)
+            if index == 0:
+                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": comment})[0])
+            file.writelines(GifImagePlugin.getdata(image, duration=milliseconds, include_color_table=True))
+        file.write(b";")
 
 
 def _write_png(frames: Iterable[np.ndarray], path: Path, fps: float, comment: str) -> None:

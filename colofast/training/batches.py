@@ -3,7 +3,7 @@ and gives the same samples at any batch size, on any device and over any number 
 
 import functools
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from typing import Protocol
@@ -47,11 +47,11 @@ def draw_sample(examples: Examples, seed: int, index: int) -> Example:
 
 
 def batches(
-    examples: Examples, seed: int, indices: Iterable[range], device: torch.device
+    examples: Examples, seed: int, indices: Iterable[Sequence[int]], device: torch.device
 ) -> Generator[Batch, None, None]:
-    """One batch per range of sample numbers, built ahead in threads and copied to the device without waiting."""
+    """One batch per list of sample numbers, built ahead in threads and copied to the device without waiting."""
 
-    def build(numbers: range) -> Batch:
+    def build(numbers: Sequence[int]) -> Batch:
         samples = [draw_sample(examples, seed, number) for number in numbers]
         batch = {key: torch.from_numpy(np.stack([sample[key] for sample in samples])) for key in samples[0]}
         if device.type != "cuda":

@@ -3,21 +3,25 @@
 import hashlib
 import json
 import logging
+import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from colofast.data import Clip, Dataset, EncodedClip, LatentCache, attributes_of
-from colofast.data.dataset import name_some
-from colofast.training.progress import progress_bar
+from colofast.data.dataset import name_some, warn_of_left_out
+from colofast.data.reading import UnusableClip
+from colofast.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-EncodedClips = list[tuple[Clip, EncodedClip]]
+EncodedClips = list[tuple[Clip, EncodedClip]]  # a clip with blank frames in it has an entry for each unbroken part
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,10 @@ class TrainingClips:
         }
 
     def describe(self) -> None:
-        logger.info("%d training clips, %d held out", len(self.training), len(self.held_out))
+        training, held_out = ({clip.video: clip for clip, _ in part} for part in (self.training, self.held_out))
+        logger.info("%d training clips, %d held out", len(training), len(held_out))
         for name, values in self.attributes.items():
-            counts = Counter(clip.labels.get(name) for clip, _ in self.training)
+            counts = Counter(clip.labels.get(name) for clip in training.values())
             logger.info("%s: %s", name, name_some([f"{value} ({counts[value]})" for value in values], limit=12))
 
 
@@ -56,12 +61,41 @@ def encode_clips(
     held_out: Sequence[Clip],
     cache: LatentCache,
     frames: int,
+    accelerator: Accelerator,
     progress: bool,
 ) -> TrainingClips:
-    """Encodes what the cache lacks, and leaves out clips with fewer than `frames` frames."""
-    encoded = {}
+    """Encodes what the cache lacks. Leaves out damaged clips, and those with fewer than `frames` frames in a row."""
+    # Each machine may have a cache of its own, so its processes share all the clips between them.
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if accelerator.num_processes > 1 else 1
+    own = [*training, *held_out][accelerator.local_process_index % local_processes :: local_processes]
+    outcomes = dict(gather_object(list(_encode_each(dataset, own, cache, progress))))
+    failed = {video: outcome for video, outcome in outcomes.items() if isinstance(outcome, str)}
+    parts = {
+        video: replace(outcome, path=cache.folder / outcome.path.name).unbroken_parts()
+        for video, outcome in outcomes.items()
+        if video not in failed
+    }
+    longest = max((part.frames for clip in training for part in parts.get(clip.video, ())), default=0)
+    if not longest:
+        raise ValueError(f"no training clip can be used: {failed[training[0].video]}")
+    if longest < frames:
+        raise ValueError(f"no training clip gives {frames} frames; the longest gives {longest}, so lower --frames")
+    warn_of_left_out(failed)
+    if short := [video for video, each in parts.items() if max(part.frames for part in each) < frames]:
+        warnings.warn(f"left out clips with fewer than {frames} frames: {name_some(short)}", stacklevel=2)
+
+    def long_enough(clips: Sequence[Clip]) -> EncodedClips:
+        return [(clip, part) for clip in clips for part in parts.get(clip.video, ()) if part.frames >= frames]
+
+    return TrainingClips(long_enough(training), long_enough(held_out))
+
+
+def _encode_each(
+    dataset: Dataset, clips: Sequence[Clip], cache: LatentCache, progress: bool
+) -> Iterator[tuple[str, EncodedClip | str]]:
+    """Each video with its encoding, or with why it has none."""
     frames_encoded = 0
-    with progress_bar("Encoding", len(training) + len(held_out), show=progress) as advance:
+    with progress_bar("Encoding", len(clips), show=progress) as advance:
 
         def encode_and_count(chunk: np.ndarray, *depth: np.ndarray) -> Any:  # one long video can take most of the time
             nonlocal frames_encoded
@@ -69,17 +103,10 @@ def encode_clips(
             advance(f"{frames_encoded} new frames", items=0)
             return cache.encode(chunk, *depth)
 
-        for clip in (*training, *held_out):
+        for clip in clips:
             depth = dataset.annotation(clip, "depth") if cache.read_depth else None
-            encoded[clip.video] = replace(cache, encode=encode_and_count).get(dataset.path(clip), depth)
+            try:
+                yield clip.video, replace(cache, encode=encode_and_count).get(dataset.path(clip), depth)
+            except UnusableClip as error:
+                yield clip.video, str(error)
             advance(f"{frames_encoded} new frames")
-    longest = max(encoded[clip.video].frames for clip in training)
-    if longest < frames:
-        raise ValueError(f"no training clip gives {frames} frames; the longest gives {longest}, so lower --frames")
-    if short := [video for video, clip in encoded.items() if clip.frames < frames]:
-        warnings.warn(f"left out clips with fewer than {frames} frames: {name_some(short)}", stacklevel=2)
-
-    def long_enough(clips: Sequence[Clip]) -> EncodedClips:
-        return [(clip, encoded[clip.video]) for clip in clips if encoded[clip.video].frames >= frames]
-
-    return TrainingClips(long_enough(training), long_enough(held_out))

@@ -1,12 +1,18 @@
 """What a run is asked to do: the loop's settings, and those that say what is trained and on what."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from colofast.data.framing import check_crop
+from colofast.training.config_files import read_config, under
 from colofast.training.run_folder import RunFolder
 from colofast.training.settings import LoopSettings
+
+# A run that records none of these began before they existed, and must go on seeing its clips as it did.
+_BEFORE_CROPPING = {"clean": False, "layout": "plain"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,28 +25,45 @@ class Recipe(LoopSettings):
     width: int | None = None
     frames: int | None = None
     frame_interval: int = 1
+    crop: str = "auto"  # this and `clean` are those of `colofast.data.framing.Framing`
+    clean: bool = True
+    labels: str | None = None  # this and the next two are those of `colofast.data.open_dataset`
+    layout: str = "auto"
+    attributes: str | None = None  # names, with commas between them
+    balance: bool = False
+    epochs: float | None = None  # in place of `steps`
     holdout: float | None = None  # see `colofast.data.hold_out`
     gradient_checkpointing: bool = False
 
-    FREE_ON_RESUME: ClassVar = {"gradient_checkpointing", *asdict(LoopSettings())} - {"seed", "optimizer"}
+    FREE_ON_RESUME: ClassVar = {"gradient_checkpointing", "labels", "epochs", *asdict(LoopSettings())} - {
+        "seed",
+        "optimizer",
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_at_least(1, "height", "width", "frames", "frame_interval")
+        check_crop(self.crop, self.clean)
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise ValueError(f"epochs must be more than 0, got {self.epochs}")
         if self.preset and self.init:
             raise ValueError("--init brings its own architecture; leave out --preset")
         if (self.height is None) != (self.width is None):
             raise ValueError("give both height and width, or neither")
 
     @classmethod
-    def for_run(cls, run: RunFolder, options: Mapping[str, Any]) -> Self:
-        """The options over the defaults or, for a resumed run, over those that it recorded."""
+    def for_run(cls, run: RunFolder, options: Mapping[str, Any], config: str | Path | None = None) -> Self:
+        """The options over a config file's, over the defaults or, for a resumed run, over those that it recorded."""
         recorded = run.resumed.state.recipe if run.resumed else {}
         if unknown := sorted({*options, *recorded} - {field.name for field in fields(cls)}):
             raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(field.name for field in fields(cls))}")
-        recorded = asdict(cls(**recorded)) if recorded else {}  # an option newer than the run had its default
+        recorded = asdict(cls(**_BEFORE_CROPPING | recorded)) if recorded else {}  # newer options had their defaults
         given = {name: value for name, value in options.items() if value is not None}
         given |= {name: str(value) for name, value in given.items() if isinstance(value, Path)}  # it is stored as JSON
+        if {"steps", "epochs"} <= given.keys():
+            raise ValueError("give --steps or --epochs, not both")
+        from_file = read_config(config, cls, cls.__name__.removesuffix("Recipe").lower()) if config else {}
+        given = under(given, from_file)
         for name in sorted((given.keys() & recorded.keys()) - cls.FREE_ON_RESUME):
             if given[name] != recorded[name]:
                 raise ValueError(
@@ -48,6 +71,6 @@ class Recipe(LoopSettings):
                     f"to change that, start a new run with --init {run.path}"
                 )
         recipe = cls(**(recorded | given))
-        if run.resumed and recipe.steps < run.resumed.state.step:
+        if run.resumed and not recipe.epochs and recipe.steps < run.resumed.state.step:
             raise ValueError(f"{run.path} is already at step {run.resumed.state.step}; ask for more --steps")
         return recipe

@@ -1,7 +1,8 @@
 """The folder that a training run writes.
 
-    RUN/config.json, model.safetensors   the averaged weights of the newest checkpoint
+    RUN/config.json, model.safetensors   the averaged weights of the newest checkpoint, or with patience of the best
     RUN/log.csv                          the losses
+    RUN/tensorboard/                     the same, and sample clips
     RUN/checkpoints/step-00001000/       the same model files, state.json and state.safetensors
 
 A checkpoint is written under another name and then renamed, so one that has such a name is whole.
@@ -28,7 +29,7 @@ from colofast.files import read_versioned_json, staged, write_versioned_json
 
 logger = logging.getLogger(__name__)
 
-FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 1
+FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 2
 LOG_COLUMNS = ("step", "loss", "held_out_loss")
 _CHECKPOINT_NAME = re.compile(r"step-\d+")
 _CHECKPOINTS_KEPT = 2
@@ -44,6 +45,7 @@ class RunState:
     step: int = 0
     samples: int = 0
     log: list[dict[str, float]] = field(default_factory=list)  # rows of LOG_COLUMNS
+    best_step: int | None = None  # the checkpoint with the lowest held-out loss, in a run that stops early
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         fields = read_versioned_json(folder / "state.json", FORMAT_NAME, FORMAT_VERSION)
+        fields.setdefault("best_step", None)  # version 1 has none
         try:
             for path in {folder / "state.safetensors", *folder.glob("*.safetensors")}:
                 with safe_open(path, "pt"):  # checks the header against the file's length
@@ -71,7 +74,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path, *, resume: bool = False, overwrite: bool = False) -> None:
         self.path = Path(path)
-        self._checkpoints = self.path / "checkpoints"
+        self._checkpoints, self.board = self.path / "checkpoints", self.path / "tensorboard"
         if resume and overwrite:
             raise ValueError("--resume continues a run and --overwrite replaces it; give one of the two")
         check_writable(self.path)
@@ -84,9 +87,12 @@ class RunFolder:
                 logger.info("%s has no checkpoint yet, so the run starts from step 0", self.path)
         self._started = self.resumed is not None
 
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:08}"
+
     def save(self, state: RunState, tensors: Mapping[str, torch.Tensor], save_model: Callable[[Path], None]) -> None:
         """Adds a checkpoint. A run that is being overwritten keeps all of its own until this one is whole."""
-        name = f"step-{state.step:08}"
+        name = self.checkpoint(state.step).name
         self.path.mkdir(parents=True, exist_ok=True)
         with staged(self._checkpoints / name if self._started else self._checkpoints, overwrite=True) as temporary:
             folder = temporary if self._started else temporary / name
@@ -97,11 +103,17 @@ class RunFolder:
             _flush_to_disk(folder)
         self._started = True
         self.publish(state, save_model)
-        self._prune(self._checkpoints / name)
+        self._prune(state)
 
     def publish(self, state: RunState, save_model: Callable[[Path], None]) -> None:
         """Brings the model and the log at the top of the folder up to date."""
-        save_model(self.path)
+        if state.best_step is None:
+            save_model(self.path)
+        else:
+            for path in self.checkpoint(state.best_step).iterdir():
+                if path.stem != "state":
+                    with staged(self.path / path.name, overwrite=True) as temporary:
+                        shutil.copy(path, temporary)
         with staged(self.path / "log.csv", overwrite=True) as temporary, temporary.open("w", newline="") as file:
             writer = csv.DictWriter(file, LOG_COLUMNS)
             writer.writeheader()
@@ -127,10 +139,11 @@ class RunFolder:
             raise errors[0]
         return None
 
-    def _prune(self, newest: Path) -> None:
-        """Deletes old checkpoints, and the part of one that a killed run left."""
+    def _prune(self, state: RunState) -> None:
+        """Deletes old checkpoints but the best, and the part of one that a killed run left."""
         folders = self._checkpoint_folders()
-        older = folders[: folders.index(newest) + 1][:-_CHECKPOINTS_KEPT]
+        older = folders[: folders.index(self.checkpoint(state.step)) + 1][:-_CHECKPOINTS_KEPT]
+        older = [folder for folder in older if folder != self.checkpoint(state.best_step or 0)]
         unfinished = {path.parent for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)}
         for folder in (*older, *unfinished):
             shutil.rmtree(folder)
@@ -142,7 +155,8 @@ class RunFolder:
     def _check_empty(self) -> None:
         if self._checkpoint_folders():
             raise ValueError(f"{self.path} already holds a run; add --resume to continue it, or --overwrite")
-        if self.path.exists() and visible_entries(self.path):
+        # A run that was killed early leaves its events.
+        if self.path.exists() and set(visible_entries(self.path)) - {self.board}:
             raise ValueError(f"{self.path} is not empty and holds no checkpoint; name a new folder, or add --overwrite")
 
 

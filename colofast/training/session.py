@@ -1,26 +1,34 @@
 """The steps that every `train_<model>` shares. `train_colodiff` shows them in order."""
 
-from collections.abc import Callable, Mapping
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import asdict, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import gather_object
 
 from colofast.data import LatentCache, default_cache_folder, hold_out, open_dataset
 from colofast.data.cache import Encode, ReadDepth
+from colofast.training.balancing import BalancedExamples
 from colofast.training.batches import Examples, Stream, torch_seed
+from colofast.training.board import Board, Preview
 from colofast.training.clips import EncodedClips, TrainingClips, encode_clips
 from colofast.training.loop import fit
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunFolder, RunState
 from colofast.training.trainer import Objective, Trainer
 
+logger = logging.getLogger(__name__)
+
 R = TypeVar("R", bound=Recipe)
-# How many clips to make -> uint8 (clips, frames, height, width, 3), from the model as it is, with fixed seeds.
-Preview = Callable[[int], np.ndarray]
+_LONGEST_WAIT = timedelta(hours=24)  # for another process, which may be encoding a long video or making samples
 
 
 class Session(Generic[R]):
@@ -35,6 +43,7 @@ class Session(Generic[R]):
         data: str | Path,
         output: str | Path,
         *,
+        config: str | Path | None = None,
         resume: bool = False,
         overwrite: bool = False,
         device: str | torch.device | None = None,
@@ -43,13 +52,16 @@ class Session(Generic[R]):
         **options: Any,
     ) -> None:
         self.run = RunFolder(output, resume=resume, overwrite=overwrite)
-        self.recipe = recipe.for_run(self.run, options)
-        self.dataset = open_dataset(data)
+        self.recipe = recipe.for_run(self.run, options, config)
+        attributes = self.recipe.attributes.split(",") if self.recipe.attributes else ()
+        self.dataset = open_dataset(data, labels=self.recipe.labels, layout=self.recipe.layout, attributes=attributes)
         self._training, self._held_out = hold_out(self.dataset.clips, self.recipe.holdout)
-        # The trainer casts; accelerate's choice of precision would bind the process.
-        self.accelerator = Accelerator(mixed_precision="no")
-        self.device = torch.device(device or self.accelerator.device)
+        self._check_patience(self._held_out)
+        self.accelerator, self.device = _join_processes(device)
+        self.recipe.clips_per_pass(self.accelerator.num_processes)
         self.state = self.run.resumed.state if self.run.resumed else RunState({}, {})
+        if len(set(gather_object([self.state.step]))) > 1:
+            raise ValueError(f"the machines find different checkpoints in {output}; put it on a disk that they share")
         self._cache = Path(cache or default_cache_folder())
         self._progress = progress and self.accelerator.is_main_process
 
@@ -76,14 +88,24 @@ class Session(Generic[R]):
             )
 
     def encode(
-        self, encode: Encode, encoder_id: str, height: int, width: int, frames: int, read_depth: ReadDepth | None = None
+        self,
+        encode: Encode,
+        encoder_id: str,
+        height: int,
+        width: int,
+        frames: int,
+        read_depth: ReadDepth | None = None,
+        chunk_frames: int | None = None,
     ) -> TrainingClips:
         """The clips with `frames` frames or more, through the cache; `LatentCache` describes the other arguments."""
-        cache = LatentCache(self._cache, encode, encoder_id, height, width, self.recipe.frame_interval, read_depth)
-        with self.accelerator.main_process_first():
-            clips = encode_clips(self.dataset, self._training, self._held_out, cache, frames, self._progress)
-        if self.accelerator.is_main_process:
-            clips.describe()
+        recipe, dataset = self.recipe, self.dataset
+        self._warn_of_framing(height, width)
+        clean = dataset.needs_cleaning(recipe.clean, recipe.crop)
+        framing = height, width, recipe.frame_interval
+        cache = LatentCache(self._cache, encode, encoder_id, *framing, read_depth, clean, recipe.crop, chunk_frames)
+        clips = encode_clips(dataset, self._training, self._held_out, cache, frames, self.accelerator, self._progress)
+        self._check_patience(clips.held_out)
+        clips.describe()
         record = clips.record()
         self.state.data = record | self.state.data
         if self.state.data["clips"] != record["clips"]:
@@ -103,11 +125,52 @@ class Session(Generic[R]):
         self, objective: Objective, examples: Callable[[EncodedClips], Examples], preview: Preview | None = None
     ) -> RunState:
         """Trains. `examples` is called on any part of the encoded clips, an empty one included."""
+        clips, held_out = self._clips.training, examples(self._clips.held_out)
+        training = BalancedExamples(clips, examples) if self.recipe.balance else examples(clips)
+        if self.recipe.epochs:
+            steps = math.ceil(self.recipe.epochs * len(training) / self.recipe.batch_size)
+            logger.info("%g epochs are %d steps", self.recipe.epochs, steps)
+            self.recipe = replace(self.recipe, steps=max(steps, self.state.step), epochs=None)
         self.state.recipe = asdict(self.recipe)
         trainer = Trainer(objective, self.recipe, self.accelerator, self.device)
-        training, held_out = examples(self._clips.training), examples(self._clips.held_out)
-        fit(trainer, training, held_out, self.run, self.state, progress=self._progress)
+        is_main = self.accelerator.is_main_process
+        board = Board.if_installed(self.run.board, self.state.step, self.fps, preview) if is_main else None
+        fit(trainer, training, held_out, self.run, self.state, board=board, progress=self._progress)
         return self.state
+
+    def _check_patience(self, held_out: Sized) -> None:
+        if self.recipe.patience and not held_out:
+            raise ValueError("stopping early needs held-out clips, and there are none; use --holdout or --patience 0")
+
+    def _warn_of_framing(self, height: int, width: int) -> None:
+        prepared = self.dataset.description.get("prepared", {})
+        if height > prepared.get("height", height) or width > prepared.get("width", width):
+            size = f"{prepared['width']}x{prepared['height']}"
+            message = f"the clips were prepared at {size}, and are enlarged; prepare them with --size {width}x{height}"
+            warnings.warn(message, stacklevel=4)
+        if self.run.resumed and "clean" not in self.state.recipe and not self.dataset.is_clean:
+            warnings.warn(
+                f"{self.run.path} began without cropping and goes on so, with any border and text in its frames; "
+                f"to crop them, start a new run with --init {self.run.path}",
+                stacklevel=4,
+            )
+
+
+def _join_processes(device: str | torch.device | None) -> tuple[Accelerator, torch.device]:
+    """Under `accelerate launch` each process takes the GPU that it is given, or all work on the CPU."""
+    chosen = torch.device(device) if device else None
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if launched and chosen and chosen.index is not None:
+        raise ValueError(f"several processes cannot share {device}; leave out --device, and use --gpu_ids to launch")
+    on_cpu = launched and (chosen.type == "cpu" if chosen else not torch.cuda.is_available())
+    # The trainer casts; accelerate's choice of precision would bind the process.
+    timeout = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_LONGEST_WAIT)
+    accelerator = Accelerator(mixed_precision="no", cpu=on_cpu, kwargs_handlers=[timeout] if launched else [])
+    if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU):
+        raise ValueError(f"cannot train under {accelerator.distributed_type.value}; launch with --multi_gpu")
+    if on_cpu:
+        return accelerator, torch.device("cpu")
+    return accelerator, chosen if chosen and not launched else accelerator.device
 
 
 def given_fields(recipe: Recipe, names: tuple[str, ...]) -> Mapping[str, Any]:

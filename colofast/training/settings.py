@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -12,7 +13,8 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings:
     steps: int = 10_000
-    batch_size: int = 8  # over all processes
+    batch_size: int = 8  # over all processes and passes
+    accumulation_steps: int = 1  # the passes that each process makes for a step
     optimizer: str = "adamw"  # "muon" takes the linear layers' matrices, and leaves the rest to AdamW
     learning_rate: float = 1e-4
     warmup_steps: int = 0
@@ -24,9 +26,17 @@ class LoopSettings:
     seed: int = 0
     log_every: int = 50
     save_every: int = 1000
+    validation_samples: int = 64  # drawn from the held-out clips at each checkpoint
+    patience: int = 0  # checkpoints with no lower held-out loss before the run stops; 0 never does
+    sample_every: int = 1000  # steps between sample clips in TensorBoard; 0 makes none
+    sample_clips: int = 2
+
+    BETAS: ClassVar = (0.9, 0.999)  # AdamW's; a model's recipe may have its own
 
     def __post_init__(self) -> None:
         self._require_at_least(1, "steps", "batch_size", "log_every", "save_every")
+        self._require_at_least(1, "accumulation_steps", "validation_samples", "sample_clips")
+        self._require_at_least(0, "patience", "sample_every")
         self._require_at_least(0, "learning_rate", "warmup_steps", "decay_steps")
         self._require_at_least(0, "weight_decay", "max_grad_norm", "seed")
         if self.optimizer not in OPTIMIZERS:
@@ -35,6 +45,15 @@ class LoopSettings:
             raise ValueError(f"ema_decay must be from 0 to below 1, got {self.ema_decay}")
         if self.precision not in (None, *PRECISIONS):
             raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+
+    def clips_per_pass(self, processes: int) -> int:
+        size, left_over = divmod(self.batch_size, processes * self.accumulation_steps)
+        if left_over:
+            raise ValueError(
+                f"the batch size, {self.batch_size}, counts the clips of a whole step, so it must be a multiple of "
+                f"{processes} processes times {self.accumulation_steps} accumulation steps"
+            )
+        return size
 
     def learning_rate_at(self, step: int) -> float:
         """A linear rise, a plateau and a linear fall. Steps count from 0."""

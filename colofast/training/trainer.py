@@ -1,6 +1,7 @@
 """One optimiser step, and the state that it changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -43,15 +44,23 @@ class Trainer:
         self._optimizer_of = {weight: optimizer for optimizer, group in self._groups for weight in group["params"]}
 
     def step(self, batch: Batch, step: int) -> torch.Tensor:
-        """Takes step number `step`, counted from 0, and returns its loss on the device."""
-        settings, accelerator = self.settings, self.accelerator
-        # For a model with dropout of its own.
-        index = step * accelerator.num_processes + accelerator.process_index
-        torch.manual_seed(torch_seed(settings.seed, Stream.MODEL, index))
+        """Takes step number `step`, counted from 0, and returns its loss on the device.
+
+        `batch` is this process's share, with the samples of each pass together.
+        """
+        settings, accelerator, passes = self.settings, self.accelerator, self.settings.accumulation_steps
         for _, group in self._groups:
             group["lr"] = settings.learning_rate_at(step)
-        loss = self._loss(self.forward, batch)
-        accelerator.backward(self.scaler.scale(loss))
+        parts = {key: tensor.chunk(passes) for key, tensor in batch.items()}
+        losses = []
+        for number in range(passes):
+            # For a model with dropout of its own. A pass gets the same seed whichever process makes it.
+            index = (step * accelerator.num_processes + accelerator.process_index) * passes + number
+            torch.manual_seed(torch_seed(settings.seed, Stream.MODEL, index))
+            with accelerator.no_sync(self.forward) if number < passes - 1 else nullcontext():
+                loss = self._loss(self.forward, {key: chunks[number] for key, chunks in parts.items()})
+                self.scaler.scale(loss / passes).backward()
+            losses.append(loss.detach())
         if settings.max_grad_norm:
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
@@ -61,16 +70,28 @@ class Trainer:
             optimizer.zero_grad()
         self.scaler.update()
         self.average.update(step)
-        return loss.detach()
+        return torch.stack(losses).mean()
 
-    @torch.no_grad()
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The model is ready to be judged inside this block: averaged weights, no dropout and no gradients."""
+        self.objective.model.eval()
+        try:
+            with torch.no_grad(), self.average.applied():
+                yield
+        finally:
+            self.objective.model.train()
+
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss of the averaged weights over batches of one size."""
-        model = self.objective.model.eval()
-        with self.average.applied():
-            losses = [self._loss(model, batch) for batch in batches]
-        model.train()
-        return torch.stack(losses).mean().item()
+        """The mean loss of the averaged weights over the samples of every process's batches."""
+        totals = torch.zeros(2, device=self.device)  # of the loss, and of the samples
+        with self.averaged():
+            for batch in batches:
+                size = len(next(iter(batch.values())))
+                totals[0] += self._loss(self.objective.model, batch) * size
+                totals[1] += size
+        loss, samples = self.accelerator.reduce(totals, "sum").tolist()
+        return loss / samples
 
     def is_finite(self) -> bool:
         return bool(torch.stack([weight.isfinite().all() for weight in self.parameters.values()]).all())

@@ -63,7 +63,7 @@ def test_table_matches_short_names_and_warns_of_clips_with_no_row(tmp_path):
     [
         ([], None, "holds no clips"),
         (["polyp/a", "stray"], None, "in none: stray"),
-        (["a"], "video\na\ngone.mp4\n", "not in its folder: gone.mp4"),
+        (["a"], "video\ngone.mp4\n", "not in its folder: gone.mp4"),
         (["a", "../outside"], "video\n../outside\n", "not in its folder: ../outside"),
         (["x/a", "y/a"], "video\na\n", "could be any of x/a, y/a"),
         (["x/a"], "video\na\nx/a\n", "several rows for x/a"),

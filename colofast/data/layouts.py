@@ -1,0 +1,143 @@
+"""Recognises the public datasets as they are downloaded, by the shape of their paths."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from colofast.data.finding import FOLDER_ATTRIBUTE, Listing, as_text, find_videos, from_class_folders, from_table
+from colofast.data.labels import SPLITS, Clip
+from colofast.data.reading import VIDEO_SUFFIXES, clip_files, is_colour_beside_depth, visible_entries
+
+logger = logging.getLogger(__name__)
+
+LAYOUTS = ("auto", "plain")  # plain is class folders or labels.csv, and nothing else
+_TABLES = ("labels.csv", "video-annotations.csv", "hyper-kvasir-video-metadata.csv")
+_PATIENT_COLUMN = re.compile(r"patient([ _-]?(id|no|number))?")
+
+
+def list_clips(root: Path, layout: str = "auto", table: Path | None = None) -> Listing:
+    if layout not in LAYOUTS:
+        raise ValueError(f"unknown layout {layout!r}; use {' or '.join(LAYOUTS)}")
+    if not (videos := find_videos(root)):
+        raise ValueError(
+            f"{root} holds no clips; put videos ({' '.join(VIDEO_SUFFIXES)}) or folders of frames in it, "
+            "in one folder per class"
+        )
+    beside = {path.name.lower(): path for path in visible_entries(root)}
+    table = table or next((beside[name] for name in _TABLES[: None if layout == "auto" else 1] if name in beside), None)
+    if table:
+        listing = from_table(table, videos)
+        return replace(listing, clips=list(map(_grouped_by_patient, listing.clips))) if layout == "auto" else listing
+    for name, read in _PUBLIC.items() if layout == "auto" else ():
+        if (listing := read(root, videos)).clips:
+            logger.info("Reading %s as %s", root, name)
+            used = {root.absolute() / clip.video for clip in listing.clips} | set(listing.annotations.values())
+            others = [video for video in videos if root.absolute() / video not in used]
+            listing.left_out |= dict.fromkeys(others, f"it is no clip of {name}")
+            return listing
+    return from_class_folders(root, videos)
+
+
+def _grouped_by_patient(clip: Clip) -> Clip:
+    """A patient column says who is in the video. It is no class to condition on."""
+    column = next(filter(_PATIENT_COLUMN.fullmatch, clip.labels), None)
+    if column is None:
+        return clip
+    labels = {name: value for name, value in clip.labels.items() if name != column}
+    return replace(clip, group=f"patient {clip.labels[column]}", labels=labels)
+
+
+def _matches(pattern: str, root: Path, videos: Sequence[str]) -> dict[str, re.Match[str]]:
+    """By the end of each path. The folder's own name counts, so any level of a download can be named."""
+    found = (re.search(f"/{pattern}$", as_text(f"/{root.resolve().name}/{video}"), re.IGNORECASE) for video in videos)
+    return {video: match for video, match in zip(videos, found, strict=True) if match}
+
+
+def _hyperkvasir(root: Path, videos: Sequence[str]) -> Listing:
+    found = _matches(r"(lower|upper)-gi-tract/[^/]+/([^/]+)/([^/]+)\.\w+", root, videos)
+    both_tracts = len({match[1] for match in found.values()}) > 1  # `polyps` is under each
+    return Listing(
+        [
+            Clip(video, match[3], {"finding": match[2]} | ({"tract": match[1]} if both_tracts else {}))
+            for video, match in found.items()
+        ]
+    )
+
+
+def _sun_seg(root: Path, videos: Sequence[str]) -> Listing:
+    @functools.cache
+    def classes_in(folder: Path) -> dict[str, str]:
+        table = folder / "Classification" / "classification.txt"
+        lines = table.read_text("utf-8-sig", errors="backslashreplace").splitlines() if table.is_file() else []
+        rows = (line.partition("\t") for line in lines)
+        return {PurePosixPath(name.strip()).stem: label.strip() for name, _, label in rows}
+
+    listing = Listing([])
+    for video, match in _matches(r"(?:(Train|Test\w+)Dataset/(?:\w+/)?)?Frame/(case\d+)(_\d+)?", root, videos).items():
+        folder = root / video
+        places = folder.absolute().parents[1:4]  # the table lies beside Frame, or up to two levels above
+        names = [folder.name, *(path.stem for path in clip_files(folder))]
+        label = next((classes_in(place)[name] for place in places for name in names if name in classes_in(place)), None)
+        split = "test" if (match[1] or "").lower().startswith("test") else "train"
+        listing.clips.append(Clip(video, match[2], {FOLDER_ATTRIBUTE: label} if label else {}, split))
+        if (masks := folder.absolute().parents[1] / "GT" / folder.name).is_dir():
+            listing.annotations[video, "masks"] = masks
+    trained = {clip.group for clip in listing.clips if clip.split == "train"}
+    if seen := sum(clip.split == "test" and clip.group in trained for clip in listing.clips):
+        logger.info("%d of SUN-SEG's test cases show a patient of its training set, and go to training", seen)
+    listing.clips = [replace(clip, split="train") if clip.group in trained else clip for clip in listing.clips]
+    return listing
+
+
+def _colonoscopic(root: Path, videos: Sequence[str]) -> Listing:
+    found = _matches(r"([^/]+)/([^/]+)/videos/(WL|NBI)\.\w+", root, videos)
+    return Listing(
+        [
+            Clip(video, f"{match[1]}/{match[2]}", {"disease": match[1], "modality": match[3].upper()})
+            for video, match in found.items()
+        ]
+    )
+
+
+def _surgvisdom(root: Path, videos: Sequence[str]) -> Listing:
+    found = _matches(r"train(?:_\d)?/Porcine/([^/]+)/([^/]+)", root, videos)
+    return Listing(
+        [Clip(video, f"{match[1]}/{match[2]}", {FOLDER_ATTRIBUTE: match[1]}) for video, match in found.items()]
+    )
+
+
+def _depth_sequences(root: Path, videos: Sequence[str]) -> Listing:
+    """Folders above SimCol3D's `Frames_*` name a colon, not a class."""
+    if not all(is_colour_beside_depth(root / video) for video in videos):
+        return Listing([])
+    if not all("/" not in video or PurePosixPath(video).name.startswith("Frames_") for video in videos):
+        return Listing([])
+    return Listing([Clip(video, as_text(video)) for video in videos])
+
+
+def _split_folders(root: Path, videos: Sequence[str]) -> Listing:
+    """Class folders inside `train/`, `val/` and `test/`."""
+    tops = {video.partition("/")[0] for video in videos}
+    if not {top.lower() for top in tops} <= SPLITS.keys() or not all("/" in video for video in videos):
+        return Listing([])
+    clips = []
+    for top in sorted(tops):
+        inner = [video.partition("/")[2] for video in videos if video.startswith(f"{top}/")]
+        clips += [
+            Clip(f"{top}/{clip.video}", f"{top}/{clip.group}", clip.labels, SPLITS[top.lower()])
+            for clip in from_class_folders(root / top, inner).clips
+        ]
+    return Listing(clips)
+
+
+_PUBLIC: dict[str, Callable[[Path, Sequence[str]], Listing]] = {
+    "HyperKvasir's labelled videos": _hyperkvasir,
+    "SUN-SEG": _sun_seg,
+    "the Colonoscopic dataset": _colonoscopic,
+    "SurgVisdom's porcine videos": _surgvisdom,
+    "C3VD or SimCol3D": _depth_sequences,
+    "train, val and test folders": _split_folders,
+}

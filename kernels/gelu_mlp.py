@@ -15,6 +15,11 @@ CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 
 
 @triton.jit
+def gelu_gate(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+
+
+@triton.jit
 def _gelu_bwd_kernel(
     hidden_ptr: tl.tensor, grad_ptr: tl.tensor, activation_ptr: tl.tensor, dbias_ptr: tl.tensor, rows: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
@@ -28,7 +33,7 @@ def _gelu_bwd_kernel(
         offsets, live = row * WIDTH + col[None, :], (row < rows) & (col[None, :] < WIDTH)
         x = tl.load(hidden_ptr + offsets, live, 0.0).to(tl.float32)
         grad = tl.load(grad_ptr + offsets, live, 0.0).to(tl.float32)
-        gate = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+        gate = gelu_gate(x)
         activation = x * gate
         grad *= gate + activation * (1.0 - gate) * (LINEAR + 3 * CUBIC * x * x)
         tl.store(activation_ptr + offsets, activation, live)

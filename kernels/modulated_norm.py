@@ -1,6 +1,7 @@
 """Gate, residual add, LayerNorm and modulation in one pass over the rows.
 
 Activations are contiguous (groups, rows, width). `shift`, `scale` and `gate` are (groups, width) with any row stride.
+`code` is a contiguous table whose rows are added in turn, each to `code_repeat` rows of x, over and over.
 """
 
 import torch
@@ -8,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from colofast.kernels.fp8 import store_fp8_row
 from colofast.kernels.launch import ALL_REGISTERS, describe, launch, tuned
 
 
@@ -22,8 +24,9 @@ def _normalise(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.conste
 @triton.jit
 def _modulated_norm_fwd_kernel(
     x_ptr: tl.tensor, branch_ptr: tl.tensor, gate_ptr: tl.tensor, shift_ptr: tl.tensor, scale_ptr: tl.tensor,
-    residual_ptr: tl.tensor, out_ptr: tl.tensor,
-    stride_gate: tl.tensor, stride_shift: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    code_ptr: tl.tensor, residual_ptr: tl.tensor, out_ptr: tl.tensor, fp8_scales_ptr: tl.tensor,
+    stride_gate: tl.tensor, stride_shift: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor,
+    code_repeat: tl.tensor, code_rows: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     group = (tl.program_id(0) // rows).to(tl.int64)
@@ -32,17 +35,25 @@ def _modulated_norm_fwd_kernel(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + cols
 
     x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
-    scale = tl.load(scale_ptr + group * stride_scale + cols, inside)
-    shift = tl.load(shift_ptr + group * stride_shift + cols, inside)
+    scale = tl.load(scale_ptr + group * stride_scale + cols, inside, 0.0)
+    shift = tl.load(shift_ptr + group * stride_shift + cols, inside, 0.0)
+    if code_ptr is not None:
+        code_row = (tl.program_id(0) // code_repeat % code_rows).to(tl.int64)
+        x += tl.load(code_ptr + code_row * WIDTH + cols, inside, 0.0).to(tl.float32)
     if branch_ptr is not None:
         branch = tl.load(branch_ptr + offsets, inside, 0.0).to(tl.float32)
-        gate = tl.load(gate_ptr + group * stride_gate + cols, inside, 0.0).to(tl.float32)
+        x += tl.load(gate_ptr + group * stride_gate + cols, inside, 0.0).to(tl.float32) * branch
+    if residual_ptr is not None:
         # Normalise the rounded sum: that is what the backward pass reads.
-        residual = (x + gate * branch).to(residual_ptr.dtype.element_ty)
+        residual = x.to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + offsets, residual, inside)
         x = residual.to(tl.float32)
     normed, _ = _normalise(x, inside, eps, WIDTH)
-    tl.store(out_ptr + offsets, normed * (1.0 + scale.to(tl.float32)) + shift.to(tl.float32), inside)
+    out = normed * (1.0 + scale.to(tl.float32)) + shift.to(tl.float32)
+    if fp8_scales_ptr is not None:
+        store_fp8_row(out_ptr + offsets, fp8_scales_ptr + tl.program_id(0), out, inside)
+    else:
+        tl.store(out_ptr + offsets, out, inside)
 
 
 @triton.jit
@@ -97,19 +108,22 @@ def _row_stride(modulation: Tensor | None) -> int:
 
 
 def modulated_norm_fwd(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype
-) -> list[Tensor]:
-    """[modulated output in `dtype`], followed by the new residual when there is a branch."""
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
+    code: Tensor | None = None, code_repeat: int = 1,
+) -> list[Tensor]:  # fmt: skip
+    """[modulated output in `dtype`], then its rows' scales if that is fp8, then the residual if anything was added."""
     groups, rows, width = x.shape
     out = torch.empty_like(x, dtype=dtype)
-    residual = None if branch is None else torch.empty_like(x)
+    fp8_scales = x.new_empty((groups, rows, 1), dtype=torch.float32) if dtype == torch.float8_e4m3fn else None
+    residual = None if branch is None and code is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     config = tuned("modulated_norm_fwd", f"block={block}", {"num_warps": min(max(block // 512, 1), 16)}, x.device)
     launch(
-        _modulated_norm_fwd_kernel, (groups * rows,), x.device, x, branch, gate, shift, scale, residual, out,
-        _row_stride(gate), shift.stride(0), scale.stride(0), rows, eps, WIDTH=width, BLOCK_D=block, **config,
+        _modulated_norm_fwd_kernel, (groups * rows,), x.device, x, branch, gate, shift, scale, code, residual, out,
+        fp8_scales, _row_stride(gate), shift.stride(0), scale.stride(0), rows, code_repeat,
+        1 if code is None else len(code), eps, WIDTH=width, BLOCK_D=block, **config,
     )  # fmt: skip
-    return [out] if residual is None else [out, residual]
+    return [result for result in (out, fp8_scales, residual) if result is not None]
 
 
 def modulated_norm_bwd(

@@ -41,6 +41,24 @@ def graph_device(device, monkeypatch):
     return device
 
 
+@pytest.fixture
+def fp8_device(device, monkeypatch):
+    """Where fp8 kernels run. The interpreter's own cast drops the carry when it rounds up, so torch's stands in."""
+    if HAS_GPU:
+        if torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("this GPU has no fp8")
+        return device
+    from triton.runtime import interpreter
+
+    def convert(data, source, target, rounding, original=interpreter._convert_float):
+        if not target.is_fp8():
+            return original(data, source, target, rounding)
+        return torch.from_numpy(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    return device
+
+
 @pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def dtype(request):
     return getattr(torch, request.param)

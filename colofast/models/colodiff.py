@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from colofast import ops
 from colofast.models.checkpoints import load_weights, read_weights
 from colofast.models.colodiff_config import ColoDiffConfig
+from colofast.models.colodiff_fp8 import Fp8Block
 from colofast.models.embeddings import TIME_FEATURES, frame_table, position_table, timestep_features
 from colofast.models.latte_import import convert_latte
 from colofast.nn import GeluMLP, TimeStreamAttention, ValueEmbedAttention
@@ -30,6 +31,7 @@ class Prepared(NamedTuple):
     modulation: Tensor  # from `ColoDiff.modulate`
     positions: Tensor  # this and the next from `ColoDiff.codes`
     frame_codes: Tensor
+    fp8: Sequence[Fp8Block] | None = None  # each block's weights, to run in fp8
 
 
 class Block(nn.Module):
@@ -40,12 +42,20 @@ class Block(nn.Module):
         self.mlp = GeluMLP(config.width, 4 * config.width)
 
     def forward(
-        self, x: Tensor, pending: Pending, modulation: Sequence[Tensor], embed: Tensor | None
-    ) -> tuple[Tensor, Pending]:
+        self, x: Tensor, pending: Pending, modulation: Sequence[Tensor], embed: Tensor | None, code: Tensor | None,
+        fp8: Fp8Block | None,
+    ) -> tuple[Tensor, Pending]:  # fmt: skip
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
-        x, normed = ops.modulated_norm(x, shift1, scale1, *pending)
-        x, normed = ops.modulated_norm(x, shift2, scale2, self.attn(normed, embed), gate1)
-        return x, (self.mlp(normed), gate2)
+        if fp8 is None:
+            x, normed = ops.modulated_norm(x, shift1, scale1, *pending, code=code)
+            x, normed = ops.modulated_norm(x, shift2, scale2, self.attn(normed, embed), gate1)
+            return x, (self.mlp(normed), gate2)
+
+        x, rows = ops.modulated_norm_fp8(x, shift1, scale1, *pending, code=code)
+        attended = self.attn.attend(ops.fp8_linear(rows, fp8.qkv, self.attn.qkv.bias), embed)
+        x, rows = ops.modulated_norm_fp8(x, shift2, scale2, attended, gate1)
+        rows = ops.to_fp8(ops.fp8_linear(rows, fp8.fc1, self.mlp.fc1.bias), gelu=True)
+        return x, (ops.fp8_linear(rows, fp8.fc2, self.mlp.fc2.bias), gate2)
 
 
 class ColoDiff(nn.Module):
@@ -101,15 +111,15 @@ class ColoDiff(nn.Module):
         patches = latents.unflatten(4, (cols, patch)).unflatten(3, (rows, patch)).permute(0, 1, 3, 5, 2, 4, 6)
         patches = patches.to(self.pos_embed.dtype, memory_format=torch.contiguous_format)  # one copy does both
         patches = patches.flatten(4).flatten(2, 3)  # (B, F, P, channels × patch²)
-        x = self.patch_embed(patches) + prepared.positions
+        x = self.patch_embed(patches)
         embed = None if self.content_encoder is None else self.content_encoder(patches)
         modulation = prepared.modulation.unflatten(-1, (-1, config.width)).unbind(-2)
 
         pending: Any = (None, None)
+        codes = {0: prepared.positions, 1: prepared.frame_codes}  # added by the first norm of these blocks
         for index, block in enumerate(self.blocks):
-            if index == 1:
-                x = x + prepared.frame_codes
-            arguments = x, pending, modulation[6 * index : 6 * index + 6], embed
+            fp8 = None if prepared.fp8 is None else prepared.fp8[index]
+            arguments = x, pending, modulation[6 * index : 6 * index + 6], embed, codes.get(index), fp8
             recompute = self.gradient_checkpointing and torch.is_grad_enabled()
             x, pending = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         out = self.head(ops.modulated_norm(x, modulation[-2], modulation[-1], *pending)[1])

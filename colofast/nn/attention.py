@@ -1,5 +1,6 @@
 """Self-attention layers with the Content-Aware embedding added to their values."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from colofast import ops
 
 
-class _Attention(nn.Module):
+class _Attention(nn.Module, ABC):
     def __init__(self, width: int, heads: int, *, content_embed: bool = True) -> None:
         super().__init__()
         if heads < 1 or width % heads:
@@ -18,8 +19,15 @@ class _Attention(nn.Module):
         self.proj = nn.Linear(width, width)
         self.lam = nn.Parameter(torch.zeros(width)) if content_embed else None
 
-    def _attend(self, op: Callable[..., Tensor], x: Tensor, embed: Tensor | None) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
+    def forward(self, x: Tensor, embed: Tensor | None = None) -> Tensor:
+        return self.attend(self.qkv(x), embed)
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, embed: Tensor | None = None) -> Tensor:
+        """All that follows the first projection."""
+
+    def _through(self, op: Callable[..., Tensor], qkv: Tensor, embed: Tensor | None) -> Tensor:
+        qkv = qkv.unflatten(-1, (3, self.heads, -1))
         if embed is None:
             return self.proj(op(qkv).flatten(-2))
         if self.lam is None:
@@ -33,8 +41,8 @@ class TimeStreamAttention(_Attention):
     `embed` is added to the values, weighted per channel by `lam`, which starts at zero.
     """
 
-    def forward(self, x: Tensor, embed: Tensor | None = None) -> Tensor:
-        return self._attend(ops.timestream_attention_packed, x, embed)
+    def attend(self, qkv: Tensor, embed: Tensor | None = None) -> Tensor:
+        return self._through(ops.timestream_attention_packed, qkv, embed)
 
 
 class ValueEmbedAttention(_Attention):
@@ -46,5 +54,8 @@ class ValueEmbedAttention(_Attention):
     def forward(self, x: Tensor, embed: Tensor | None = None) -> Tensor:
         if x.ndim < 3:
             raise ValueError(f"x must be shaped (batch, ..., tokens, width), and got {tuple(x.shape)}")
+        return super().forward(x, embed)
+
+    def attend(self, qkv: Tensor, embed: Tensor | None = None) -> Tensor:
         embed = None if embed is None else embed.flatten(0, -3)
-        return self._attend(ops.value_embed_attention_packed, x.flatten(0, -3), embed).view(x.shape)
+        return self._through(ops.value_embed_attention_packed, qkv.flatten(0, -3), embed).unflatten(0, qkv.shape[:-2])

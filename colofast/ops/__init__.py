@@ -9,11 +9,12 @@ from colofast.ops.attention import (
 )
 from colofast.ops.blend import blend
 from colofast.ops.geglu_mlp import geglu_mlp
+from colofast.ops.fp8 import fp8_linear, to_fp8
 from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
 from colofast.ops.linear_cross_entropy import linear_cross_entropy
-from colofast.ops.modulated_norm import modulated_norm
+from colofast.ops.modulated_norm import modulated_norm, modulated_norm_fp8
 from colofast.ops.pda import pda
 from colofast.ops.residual_add import residual_add
 from colofast.ops.rms_norm import rms_norm
@@ -26,11 +27,13 @@ __all__ = [
     "add_layer_norm",
     "blend",
     "geglu_mlp",
+    "fp8_linear",
     "gelu_mlp",
     "group_norm_silu",
     "kan_linear",
     "linear_cross_entropy",
     "modulated_norm",
+    "modulated_norm_fp8",
     "pda",
     "residual_add",
     "rms_norm",
@@ -40,6 +43,7 @@ __all__ = [
     "swiglu_mlp",
     "timestream_attention",
     "timestream_attention_packed",
+    "to_fp8",
     "to_uint8_frames",
     "value_embed_attention",
     "value_embed_attention_packed",

@@ -1,6 +1,7 @@
 """The step between two branches of an adaLN transformer block."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, compute_dtype, dense, triton_obstacle
+from colofast.ops.fp8 import FP8, Fp8Rows, hardware_obstacle, to_fp8_ref
 
 if HAS_TRITON:
     from colofast.kernels.modulated_norm import modulated_norm_bwd, modulated_norm_fwd
@@ -29,19 +31,21 @@ def _dense_rows(x: Tensor | None) -> Any:
 
 @torch.library.custom_op("colofast::modulated_norm", mutates_args=())
 def _forward(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype
-) -> list[Tensor]:
-    return modulated_norm_fwd(
-        dense(x), _dense_rows(shift), _dense_rows(scale), dense(branch), _dense_rows(gate), eps, dtype
-    )
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
+    code: Tensor | None, code_repeat: int,
+) -> list[Tensor]:  # fmt: skip
+    modulated = dense(x), _dense_rows(shift), _dense_rows(scale), dense(branch), _dense_rows(gate)
+    return modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
 
 
 @_forward.register_fake
 def _(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype
-) -> list[Tensor]:
-    out = x.new_empty(x.shape, dtype=dtype)
-    return [out] if branch is None else [out, x.new_empty(x.shape)]
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
+    code: Tensor | None, code_repeat: int,
+) -> list[Tensor]:  # fmt: skip
+    fp8_scales = [x.new_empty((*x.shape[:2], 1), dtype=torch.float32)] if dtype == FP8 else []
+    residual = [] if branch is None and code is None else [x.new_empty(x.shape)]
+    return [x.new_empty(x.shape, dtype=dtype), *fp8_scales, *residual]
 
 
 @torch.library.custom_op("colofast::modulated_norm_backward", mutates_args=())
@@ -64,7 +68,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, _, scale, branch, gate, ctx.eps, _ = inputs
+    x, _, scale, branch, gate, ctx.eps, *_ = inputs  # no call with a code, or to fp8, has a gradient
     ctx.save_for_backward(x if branch is None else output[1], scale, branch, gate)
 
 
@@ -72,48 +76,85 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     residual, scale, branch, gate = ctx.saved_tensors
     dx, sums, *dbranch = _backward(grads, residual, scale, branch, gate, ctx.eps)
     dshift, dscale, *dgate = sums.to(scale.dtype).unbind()
-    return dx, dshift, dscale, *(dbranch + dgate or (None, None)), None, None
+    return dx, dshift, dscale, *(dbranch + dgate or (None, None)), None, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def modulated_norm(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None, eps: float = 1e-6
-) -> tuple[Tensor, Tensor]:
-    """`residual = x + gate * branch` and `LayerNorm(residual) * (1 + scale) + shift`, in one pass.
-
-    `x` and `branch` are (..., width); without a branch the residual is `x`. `shift`, `scale` and `gate` broadcast to
-    `x`, such as (B, 1, 1, width) per clip or (B, F, 1, width) per frame. The residual keeps the dtype of `x`; under
-    autocast the second result has autocast's dtype, ready for the linear layer that follows.
-    """
+def _check(
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, code: Tensor | None
+) -> None:
     if (branch is None) != (gate is None):
         raise ValueError("branch and gate go together: give both or neither")
     if x.ndim == 0 or x.shape[-1] == 0 or not x.is_floating_point():
         raise ValueError(f"x must be floating point and shaped (..., width), and got {x.dtype} {tuple(x.shape)}")
     check_alike("shape", x=x, branch=branch)
-    check_alike("device", x=x, shift=shift, scale=scale, branch=branch, gate=gate)
+    check_alike("device", x=x, shift=shift, scale=scale, branch=branch, gate=gate, code=code)
     check_alike("dtype", shift=shift, scale=scale, gate=gate)
-    modulations = [shift, scale] if gate is None else [shift, scale, gate]
-    for name, modulation in zip(("shift", "scale", "gate"), modulations, strict=False):
-        if not broadcasts_to(modulation.shape, x.shape):
-            raise ValueError(f"{name} {tuple(modulation.shape)} does not broadcast to x {tuple(x.shape)}")
+    for name, operand in ("shift", shift), ("scale", scale), ("gate", gate), ("code", code):
+        if operand is not None and not broadcasts_to(operand.shape, x.shape):
+            raise ValueError(f"{name} {tuple(operand.shape)} does not broadcast to x {tuple(x.shape)}")
 
+
+def _as_table(shape: Sequence[int], *operands: Tensor) -> tuple[list[Tensor], int]:
+    """Operands that broadcast to `shape` as matrices, and how many consecutive rows of `shape` share one of theirs."""
+    varying = [len(shape) - m.ndim + axis + 1 for m in operands for axis in range(m.ndim - 1) if m.shape[axis] != 1]
+    split = max([0, *varying])
+    kept = (*shape[:split], *[1] * (len(shape) - 1 - split), shape[-1])
+    tables = [m.expand(kept).reshape(math.prod(shape[:split]), shape[-1]) for m in operands]
+    return tables, math.prod(shape[split:-1])
+
+
+def _apply(
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float,
+    code: Tensor | None, fp8: bool,
+) -> tuple[Tensor, Any]:  # fmt: skip
+    _check(x, shift, scale, branch, gate, code)
     width = x.shape[-1]
-    obstacle = triton_obstacle(x) or triton_obstacle(scale)
+    obstacle = triton_obstacle(x) or triton_obstacle(scale) or (hardware_obstacle(x.device) if fp8 else None)
     if width > MAX_WIDTH:
         obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    if choose("modulated_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "torch":
-        return modulated_norm_ref(x, shift, scale, branch, gate, eps)
+    is_fused = choose("modulated_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+    if code is not None:
+        operands = (x, shift, scale, branch, gate, code)
+        training = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in operands)
+        if training or not is_fused or code.dtype != x.dtype:
+            return _apply(x + code, shift, scale, branch, gate, eps, None, fp8)
+    if not is_fused:
+        residual, out = modulated_norm_ref(x, shift, scale, branch, gate, eps)
+        return residual, to_fp8_ref(out) if fp8 else out
 
-    # The leading axes along which any modulation varies become groups; the rest are rows that share one.
-    varying = [x.ndim - m.ndim + axis + 1 for m in modulations for axis in range(m.ndim - 1) if m.shape[axis] != 1]
-    split = max([0, *varying])
-    groups, rows = math.prod(x.shape[:split]), math.prod(x.shape[split:-1])
-    per_group = (*x.shape[:split], *[1] * (x.ndim - 1 - split), width)
-    shift, scale, *gates = [m.expand(per_group).reshape(groups, width) for m in modulations]
-    flat_branch = None if branch is None else branch.reshape(groups, rows, width)
-    out, *residual = _forward(
-        x.reshape(groups, rows, width), shift, scale, flat_branch, gates[0] if gates else None, eps, compute_dtype(x)
-    )
-    return residual[0].view(x.shape) if residual else x, out.view(x.shape)
+    (shift, scale, *gates), rows = _as_table(x.shape, shift, scale, *([] if gate is None else [gate]))
+    grouped, code_repeat = (len(shift), rows, width), 1
+    if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
+        (code,), code_repeat = _as_table(x.shape[-max(code.ndim, 1) :], code)
+    out, *rest = _forward(
+        x.reshape(grouped), shift, scale, None if branch is None else branch.reshape(grouped),
+        gates[0] if gates else None, eps, FP8 if fp8 else compute_dtype(x), code, code_repeat,
+    )  # fmt: skip
+    normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
+    return rest[0].view(x.shape) if rest else x, normed
+
+
+def modulated_norm(
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None,
+    eps: float = 1e-6, *, code: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`residual = x + code + gate * branch` and `LayerNorm(residual) * (1 + scale) + shift`, in one pass.
+
+    `x` and `branch` are (..., width); with no branch or code the residual is `x`. `shift`, `scale` and `gate` broadcast
+    to `x`, such as (B, 1, 1, width) per clip or (B, F, 1, width) per frame, and so does `code`, such as (P, width) for
+    positions. The residual has the dtype of `x + code`; under autocast the second result has autocast's dtype, ready
+    for the linear layer that follows.
+    """
+    return _apply(x, shift, scale, branch, gate, eps, code, fp8=False)
+
+
+@torch.no_grad()
+def modulated_norm_fp8(
+    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None,
+    eps: float = 1e-6, *, code: Tensor | None = None,
+) -> tuple[Tensor, Fp8Rows]:  # fmt: skip
+    """`modulated_norm` with `to_fp8` of its second result in the same pass. It has no gradient."""
+    return _apply(x, shift, scale, branch, gate, eps, code, fp8=True)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from colofast.models import ColoDiff, FrameCodec, latent_size
+from colofast.models.colodiff_fp8 import check_fp8
 from colofast.pipelines.base import (
     Clips,
     Pipeline,
@@ -38,12 +38,25 @@ Callback = Callable[[Any, int, int, dict[str, Tensor]], Mapping[str, Tensor] | N
 class ColoDiffPipeline(Pipeline):
     """A model and its VAE. On a GPU, each denoising pass and each decoded chunk replays a CUDA graph."""
 
-    def __init__(self, model: ColoDiff, codec: FrameCodec, fps: float = 8.0, *, cuda_graphs: bool = True) -> None:
+    def __init__(
+        self, model: ColoDiff, codec: FrameCodec, fps: float = 8.0, *, cuda_graphs: bool = True, fp8: bool = False
+    ) -> None:
         if model.config.channels != codec.channels:
             raise ValueError(f"the model takes {model.config.channels} channels, and {codec.name} has {codec.channels}")
         self.model, self.codec, self.fps = model, codec, fps
-        self.cuda_graphs = cuda_graphs
+        self.cuda_graphs, self.fp8 = cuda_graphs, fp8
         self._workspace = Workspace()
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the large linear layers run in fp8, which changes the frames a little. The model is not altered."""
+        return self._fp8
+
+    @fp8.setter
+    def fp8(self, enabled: bool) -> None:
+        if enabled:
+            check_fp8(self.model)
+        self._fp8 = enabled
 
     @property
     def model_graphs(self) -> GraphCache:
@@ -61,8 +74,7 @@ class ColoDiffPipeline(Pipeline):
     def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # a stream may still be decoding with these weights
-        self.model_graphs.clear()
-        self.decoder_graphs.clear()
+        self._workspace.clear()
         super()._move(device, dtype)
 
     def save_pretrained(self, folder: str | Path, overwrite: bool = False) -> None:
@@ -148,7 +160,8 @@ class ColoDiffPipeline(Pipeline):
         window_frames = max(config.frames, 2) if window_frames is None else window_frames
         context_frames = count_context_frames(config, window_frames, context_frames)
         shape = self._latent_shape(1, window_frames, height, width, None)
-        return Stream(controls, partial(windows, self, shape, context_frames))
+        height, width = (side * self.codec.downscale for side in shape[3:])
+        return Stream(controls, windows(self, shape, context_frames, controls), height, width)
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """ColoDiff as a sampler sees it: whatever does not depend on the latents is done before the steps."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast.models.colodiff import ColoDiff, Prepared
+from colofast.models.colodiff_fp8 import Fp8Weights
 from colofast.pipelines.decoding import Decoding, empty_video
 from colofast.sampling import Generators, GraphCache, Step, draw_noise, guided
 from colofast.sampling.noise import send
@@ -20,12 +22,13 @@ MAX_MODULATION_VALUES = 2**25  # made at once: 192 steps of one `paper` clip, in
 class _Pass(nn.Module):
     """The model on tensor arguments alone, which is what a CUDA graph can hold."""
 
-    def __init__(self, model: ColoDiff) -> None:
+    def __init__(self, model: ColoDiff, fp8: Fp8Weights | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.fp8 = model, fp8
 
     def forward(self, latents: Tensor, modulation: Tensor, positions: Tensor, frame_codes: Tensor) -> Tensor:
-        return self.model(latents, Prepared(modulation, positions, frame_codes))
+        fp8 = None if self.fp8 is None else self.fp8.blocks()
+        return self.model(latents, Prepared(modulation, positions, frame_codes, fp8))
 
 
 class Workspace:
@@ -33,10 +36,21 @@ class Workspace:
 
     def __init__(self) -> None:
         self.model_graphs, self.decoder_graphs = GraphCache(), GraphCache()
+        self._fp8: Fp8Weights | None = None
+
+    def clear(self) -> None:
+        self.model_graphs.clear()
+        self.decoder_graphs.clear()
+        self._fp8 = None
 
     def bind(self, pipe: "ColoDiffPipeline") -> Callable[..., Tensor]:
         """A pass of the model as it is now."""
-        whole = _Pass(pipe.model)
+        self._fp8 = (self._fp8 or Fp8Weights()) if pipe.fp8 else None
+        if self._fp8 is not None:
+            self._fp8.update(pipe.model)  # every time: nothing can tell whether a weight was written to
+            if pipe.device.type == "cpu":
+                warnings.warn("a CPU only imitates fp8: the error is the same, and it is slower", stacklevel=1)
+        whole = _Pass(pipe.model, self._fp8)
         return self.model_graphs.bind(whole) if pipe.cuda_graphs else whole
 
     def decode(self, pipe: "ColoDiffPipeline", latents: Tensor, video: Tensor | None = None) -> Decoding:

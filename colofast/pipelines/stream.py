@@ -1,7 +1,7 @@
 """Frames without end, and the controls that steer them."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Any, Self
@@ -77,10 +77,10 @@ class Stream:
     `revision` is the number of updates that had taken effect in the frame last read.
     """
 
-    def __init__(self, controls: Controls, windows: Callable[[Controls], Windows]) -> None:
-        self._controls = controls
+    def __init__(self, controls: Controls, windows: Windows, height: int, width: int) -> None:
+        self._controls, self.height, self.width = controls, height, width
         # The generator owns the tensors and graphs, and knows nothing of this object: dropping either frees them.
-        self._frames: Iterator[tuple[np.ndarray, int]] | None = _frames_of(windows(controls))
+        self._frames: Iterator[tuple[np.ndarray, int]] | None = _frames_of(windows)
         self.revision = 0
 
     def __iter__(self) -> Self:

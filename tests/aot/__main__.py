@@ -16,7 +16,7 @@ options = parser.parse_args()
 failed = False
 for op in options.ops:
     for case in importlib.import_module(f"tests.aot.{op}").cases(options.full):
-        for capability in options.sm:
+        for capability in (sm for sm in options.sm if sm >= case.oldest):
             kernels = compile_launches(case.run, capability)
             assert kernels, f"{case.name} launched nothing"
             for kernel in kernels:

@@ -28,6 +28,7 @@ class Case:
     tensor_cores: bool | tuple[str, ...] = False  # every kernel must use them, or those with these names
     vector_loads: bool | tuple[str, ...] = True  # likewise
     other_faults: Callable[[object], Iterable[str]] = lambda kernel: ()
+    oldest: int = 80  # the first compute capability that can run it
 
 
 def meta(*shape, dtype=torch.float16):

@@ -132,7 +132,7 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             model(*inputs)
-    with pytest.raises(ValueError, match="unknown preset 'huge'; choose from tiny"):
+    with pytest.raises(ValueError, match=r"unknown preset 'huge'; choose from .*tiny"):
         ColoDiffConfig.preset("huge")
     with pytest.raises(ValueError, match="of the 5 heads"):
         ColoDiffConfig(heads=5)

@@ -38,6 +38,31 @@ def test_any_broadcast(device, axes):
     checks.check_against_reference(modulated_norm, make((*shape, 24), device, modulation=modulation), plain=plain)
 
 
+@pytest.mark.parametrize("code_shape", [(5, 40), (3, 1, 40), (2, 1, 5, 40), (40,), ()])
+@pytest.mark.parametrize("count", [3, 5], ids=["alone", "with_branch"])
+def test_a_code_is_added_in_the_same_pass(device, dtype, code_shape, count):
+    x, *rest = make((2, 3, 5, 40), device, dtype)[:count]
+    code = torch.randn(code_shape).to(x)
+    with colofast.backend("triton"), checks.poisoned(), checks.RecordCustomOps() as recorded:
+        ours = modulated_norm(x, *rest, code=code)
+    assert recorded.calls[0][1][0].data_ptr() == x.data_ptr()
+    exact = plain(x.double() + code.double(), *[y.double() for y in rest])
+    for results in zip(ours, plain(x + code, *rest), exact, strict=True):
+        checks.assert_as_accurate(*results)
+
+
+def test_a_code_has_a_gradient_and_may_widen_the_residual(device):
+    x, *rest = make((2, 5, 40), device, torch.float16)
+    code = torch.randn(5, 40, device=device)
+    checks.check_against_reference(
+        lambda code, *inputs: modulated_norm(*inputs, code=code),
+        [code.half(), x, *rest],
+        plain=lambda code, x, *rest: plain(x + code, *rest),
+    )
+    with colofast.backend("triton"):
+        assert modulated_norm(x, *rest, code=code)[0].dtype == torch.float32
+
+
 def test_large_mean_with_small_spread(device):
     x, shift, scale = make((2, 5, 1536), device)[:3]
     checks.check_against_reference(modulated_norm, [100 + 0.1 * x, shift, scale])

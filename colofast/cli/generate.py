@@ -8,6 +8,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from colofast.cli.generate_dataset import (
+    Balance,
+    BatchSize,
+    By,
+    Lossless,
+    PerClass,
+    Source,
+    wants_dataset,
+    write_synthetic_dataset,
+)
+from colofast.cli.long_clips import needs_stream, stream_clips
 from colofast.cli.options import (
     Device,
     Labels,
@@ -65,7 +76,9 @@ def generate(
     ] = False,
     base: Annotated[str | None, typer.Option(help="DepthPilot: stands in for the recorded base.")] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. [default: as trained]")] = None,
-    frames: Annotated[int | None, typer.Option(min=1, help="Frames in a clip. [default: as trained]")] = None,
+    frames: Annotated[
+        int | None, typer.Option(min=1, help="Frames in a clip; ColoDiff streams long ones. [default: as trained]")
+    ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Denoising steps. [default: 10; DepthPilot 25]")] = None,
     guidance: Annotated[
         float | None, typer.Option(help="Above 1, follows the label or image harder. [default: 1; DepthPilot 3]")
@@ -84,45 +97,64 @@ def generate(
     ] = None,
     tokenizer: Annotated[str | None, typer.Option(help="EndoGen: stands in for the recorded tokenizer.")] = None,
     clips: Annotated[int, typer.Option(min=1, max=1024, help="Clips to make in one batch, from seeds in a row.")] = 1,
+    per_class: PerClass = None,
+    balance: Balance = None,
+    source: Source = None,
+    by: By = None,
+    batch_size: BatchSize = None,
+    lossless: Lossless = False,
     seed: Annotated[int | None, typer.Option(min=0, max=_MAX_SEED, help="[default: a new one, shown]")] = None,
     fps: Annotated[float | None, typer.Option(help="Frames per second. [default: as trained]")] = None,
     device: Device = None,
     precision: Annotated[Precision | None, typer.Option(help="[default: half on a GPU, fp32 on a CPU]")] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")] = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Write a synthetic clip of the class, or from the depth, asked for."""
+    """Write a synthetic clip of the class, or from the depth, asked for; or a whole dataset of them."""
     height, width = (None, None) if size is None else parse_size(size)
+
+    def load_model() -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The pipeline, its settings by option, and those with the size as its arguments."""
+        from colofast.pipelines import load
+
+        pipe = load(model, parse_device(device), parse_precision(precision), fp8=fp8, tokenizer=tokenizer, base=base)
+        settings = _sampling_settings(pipe, context.params)
+        sampling = {_SAMPLING_OPTIONS[option]: value for option, value in settings.items()}
+        return pipe, settings, sampling | {"height": height, "width": width, "num_frames": frames}
+
+    if wants_dataset(context.params):
+        write_synthetic_dataset(context.params, load_model)
+        return
     seed = secrets.randbelow(2**31) if seed is None else seed
 
     import torch
 
     from colofast.data.dataset import name_some
-    from colofast.data.writing import check_fps, output_paths, save_clips
-    from colofast.pipelines import load
+    from colofast.data.writing import check_fps, output_paths, save_clips, save_streams
 
     if side_by_side and depth is None:
         raise ValueError("--side-by-side shows depth beside the video, so it needs --depth")
     output_paths(output, clips, overwrite=overwrite)
     if fps is not None:
         check_fps(fps)
-    pipe = load(model, device=parse_device(device), dtype=parse_precision(precision), tokenizer=tokenizer, base=base)
-    settings = _sampling_settings(pipe, context.params)
+    pipe, settings, sampling = load_model()
     labels = parse_labels(label or [], getattr(pipe.model.config, "attributes", {}))
-    result = pipe(
+    arguments = {
         **({"label": labels} if labels else {}),
-        **{_SAMPLING_OPTIONS[option]: value for option, value in settings.items()},
-        height=height,
-        width=width,
-        num_frames=frames,
-        num_clips=clips,
-        generator=[torch.Generator().manual_seed(seed + number) for number in range(clips)],
-        progress=not quiet,
-    )
+        **sampling,
+        "generator": [torch.Generator().manual_seed(seed + number) for number in range(clips)],
+        "progress": not quiet,
+    }
     recorded = {name: value for name, value in settings.items() if name not in _PATH_OPTIONS and value is not None}
-    details = _describe(labels, {"seed": seed, "clips": clips}, recorded)
-    video = result.side_by_side() if side_by_side else result.frames
-    written = save_clips(video, output, fps=fps or result.fps, details=details, overwrite=overwrite)
+    details = _describe(labels, {"seed": seed, "clips": clips}, recorded, {"fp8": True} if fp8 else {})
+    if needs_stream(pipe, frames):
+        streams = stream_clips(pipe, output, **arguments)
+        written = save_streams(streams, output, fps=fps or pipe.fps, details=details, overwrite=overwrite)
+    else:
+        result = pipe(**arguments, num_clips=clips)
+        video = result.side_by_side() if side_by_side else result.frames
+        written = save_clips(video, output, fps=fps or result.fps, details=details, overwrite=overwrite)
     say(f"Wrote {name_some([str(path) for path in written])} (seed {seed})")
 
 

@@ -158,7 +158,8 @@ def test_mp4_plays_at_the_trained_rate_and_another_size_warns(colofast_cli):
         ("generate -m model --label polyp --label finding=normal -o a.gif", "cannot be both"),
         ("generate -m model --size 18x8 -o a.gif", "try 16x8 or 20x8"),
         ("generate -m model --size big -o a.gif", "WIDTHxHEIGHT"),
-        ("generate -m model --frames 9999 -o a.gif", "from 1 to 256"),
+        ("generate -m model --frames 1000001 -o a.gif", "from 1 to 1000000"),
+        ("generate -m model --frames 257 -o a.png", "a contact sheet holds up to 256 frames"),
         ("generate -m model --device cuda:99 -o a.gif", "no device 'cuda:99'"),
         ("generate -m missing -o a.gif", "no model folder missing"),
         ("generate -m \x1b[2Jmissing -o a.gif", r"\\x1b\[2Jmissing"),
@@ -195,7 +196,7 @@ def test_output_is_replaced_only_when_asked(colofast_cli, refused):
 
 def test_unreadable_video(refused):
     pytest.importorskip("av")
-    save_clips(flat_clip(4), "videos/polyp/good.mp4")
+    Path("videos/polyp").mkdir(parents=True)
     Path("videos/polyp/bad.mp4").write_bytes(b"<html>Not found</html>")
     refused("train colodiff videos -o run", "cannot read the video videos/polyp/bad.mp4")
 

@@ -139,7 +139,7 @@ class DepthPilotPipeline(Pipeline):
         check_guidance(min_guidance_scale)
         if not (math.isfinite(motion_bucket_id) and 0 <= noise_aug_strength < math.inf):
             raise ValueError(f"motion_bucket_id {motion_bucket_id} or noise_aug_strength {noise_aug_strength} is wrong")
-        frames, size = self._clip_size(num_frames, height, width, latents)
+        frames, size = self.clip_size(num_frames, height, width, latents)
         images = None if image is None else load_images(image, size)
         if images is None and self.model.config.reference_latent:
             raise ValueError("this model starts its clip from the reference image; give one with --image (image=)")
@@ -166,7 +166,7 @@ class DepthPilotPipeline(Pipeline):
             video = self._decode(clean)
         return DepthClips(video, clean, self.fps, None if maps is None else np.broadcast_to(maps, video.shape[:4]))
 
-    def _clip_size(
+    def clip_size(
         self, frames: int | None, height: int | None, width: int | None, latents: Tensor | None
     ) -> tuple[int | None, tuple[int, int]]:
         """The number of frames, unless the depth is to decide it, and (height, width)."""
@@ -202,7 +202,8 @@ class DepthPilotPipeline(Pipeline):
         window = slice(start, start + (frames or config.frames))
         sources = depth_sources(depth, estimated=estimator is not None)
         maps = stack_depth([load_depth(source, window, size, inverse, estimator) for source in sources], frames)
-        logger.info("Using frames %d to %d of the depth", start, start + maps.shape[1] - 1)
+        if isinstance(depth, str | Path):  # it may hold many more
+            logger.info("Using frames %d to %d of the depth", start, start + maps.shape[1] - 1)
         if not config.pda:
             warnings.warn("this model was trained without depth, and ignores it; train its second stage", stacklevel=5)
         return maps

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import asdict, replace
@@ -57,7 +58,7 @@ class Session(Generic[R]):
         self.dataset = open_dataset(data, labels=self.recipe.labels, layout=self.recipe.layout, attributes=attributes)
         self._training, self._held_out = hold_out(self.dataset.clips, self.recipe.holdout)
         self._check_patience(self._held_out)
-        self.accelerator, self.device = _join_processes(device)
+        self.accelerator, self.device = join_processes(device)
         self.recipe.clips_per_pass(self.accelerator.num_processes)
         self.state = self.run.resumed.state if self.run.resumed else RunState({}, {})
         if len(set(gather_object([self.state.step]))) > 1:
@@ -156,18 +157,21 @@ class Session(Generic[R]):
             )
 
 
-def _join_processes(device: str | torch.device | None) -> tuple[Accelerator, torch.device]:
+def join_processes(device: str | torch.device | None) -> tuple[Accelerator, torch.device]:
     """Under `accelerate launch` each process takes the GPU that it is given, or all work on the CPU."""
     chosen = torch.device(device) if device else None
     launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if launched and chosen and chosen.index is not None:
         raise ValueError(f"several processes cannot share {device}; leave out --device, and use --gpu_ids to launch")
+    if launched and sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        for library in "GLOO", "NCCL":  # on one machine, they have no reason to listen on the network
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     on_cpu = launched and (chosen.type == "cpu" if chosen else not torch.cuda.is_available())
     # The trainer casts; accelerate's choice of precision would bind the process.
     timeout = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_LONGEST_WAIT)
     accelerator = Accelerator(mixed_precision="no", cpu=on_cpu, kwargs_handlers=[timeout] if launched else [])
     if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU):
-        raise ValueError(f"cannot train under {accelerator.distributed_type.value}; launch with --multi_gpu")
+        raise ValueError(f"cannot run under {accelerator.distributed_type.value}; launch with --multi_gpu")
     if on_cpu:
         return accelerator, torch.device("cpu")
     return accelerator, chosen if chosen and not launched else accelerator.device

@@ -33,7 +33,8 @@ def staged(path: str | Path, *, overwrite: bool = False) -> Iterator[Path]:
 
 def write_versioned_json(path: str | Path, format_name: str, version: int, fields: Mapping[str, Any]) -> None:
     content = {"format": format_name, "format_version": version, **fields}
-    Path(path).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    # The bytes of a file name that are not UTF-8 become JSON's own escapes.
+    Path(path).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def read_versioned_json(path: str | Path, format_name: str, version: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import typer
 from safetensors import SafetensorError  # what a full disk raises there
 
-from colofast.cli import convert, generate, info, live, phantom, train
+from colofast.cli import convert, evaluate, generate, info, live, phantom, prepare, train
 from colofast.cli.terminal import messages_on_stderr, say
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # in torch's words, on a GPU and on a CPU
@@ -20,7 +20,9 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(live.live)
+app.command()(prepare.prepare)
 app.add_typer(train.app, name="train")
+app.command()(evaluate.evaluate)
 app.command()(convert.convert)
 app.command()(phantom.phantom)
 app.command()(info.info)

@@ -1,5 +1,25 @@
 """Scores, the copy check and the downstream tests of a synthetic dataset, and their report."""
 
 from colofast.evaluation.classifier import Classifier, train_classifier
+from colofast.evaluation.copies import CopyCheck, check_copies
+from colofast.evaluation.metrics import frechet_distance, inception_score
+from colofast.evaluation.report import write_report
+from colofast.evaluation.results import Evaluation
+from colofast.evaluation.run import evaluate
+from colofast.evaluation.segmenter import UNet, train_segmenter
+from colofast.evaluation.settings import Settings
 
-__all__ = ["Classifier", "train_classifier"]
+__all__ = [
+    "Classifier",
+    "CopyCheck",
+    "Evaluation",
+    "Settings",
+    "UNet",
+    "check_copies",
+    "evaluate",
+    "frechet_distance",
+    "inception_score",
+    "train_classifier",
+    "train_segmenter",
+    "write_report",
+]

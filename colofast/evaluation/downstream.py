@@ -1,0 +1,185 @@
+"""Does synthetic video help? Trains on real clips, then on real and synthetic, and tests on held-out patients."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+
+from colofast.data import Clip, Dataset, attributes_of
+from colofast.data.labels import name_some
+from colofast.data.provenance import groups_seen_by_generator
+from colofast.evaluation.classifier import train_classifier
+from colofast.evaluation.clips import Clips, stored
+from colofast.evaluation.metrics import classification_scores, overlap_scores
+from colofast.evaluation.progress import counting
+from colofast.evaluation.segmenter import train_segmenter
+from colofast.evaluation.settings import PRESETS, Settings
+
+_Figures = dict[tuple[str, str], float]  # by task and metric
+_Trial = Callable[[bool, int, Callable[[], None]], _Figures]  # with synthetic or not, the seed, and `on_step`
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float
+    by_seed: list[float]
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(statistics.mean(values), statistics.stdev(values), list(values))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    task: str
+    metric: str
+    real: Spread
+    with_synthetic: Spread
+    gain: Spread  # each seed against itself
+
+
+@dataclass(frozen=True)
+class Experiment:
+    network: str
+    steps: int
+    height: int
+    width: int
+    real_clips: int
+    synthetic_clips: int
+    test_clips: int
+    test_groups: int
+    comparisons: list[Comparison]
+
+
+def check_unseen(synthetic: Dataset, training: Sequence[Clip], test: Sequence[Clip], *, trust: bool) -> bool:
+    """Raises if the generator saw a test group. Returns False where that is unknown and the user vouches for it."""
+    if not test:
+        raise ValueError(
+            "the downstream tests need held-out patients, and the real clips have none; "
+            "give the --holdout that the generator was trained with, or a split column"
+        )
+    test_groups = {clip.group for clip in test}
+    seen = groups_seen_by_generator(synthetic.root, test_groups | {clip.group for clip in training})
+    if leaked := sorted(test_groups.intersection(seen or ())):
+        raise ValueError(
+            f"the generator of {synthetic.root} saw the held-out patients {name_some(leaked)}, so a gain on them would "
+            "prove nothing; give the --holdout that it was trained with, or train it again without them"
+        )
+    # A record that holds none of the training groups either may only spell the same patients differently.
+    known = bool(seen) and groups_seen_by_generator(synthetic.root, test_groups) is not None
+    if not known and not trust:
+        raise ValueError(
+            f"cannot tell whether the generator of {synthetic.root} saw the held-out patients: its dataset.json has no "
+            "full record of training on these groups; if you know that it never saw them, add --trust-holdout"
+        )
+    return known
+
+
+@dataclass(frozen=True)
+class Downstream:
+    """Both arms of a test get the same first weights, steps and batch size for a seed."""
+
+    training: Clips
+    synthetic: Clips
+    test: Clips
+    settings: Settings
+    device: torch.device
+    progress: bool = False
+
+    def attributes(self) -> dict[str, tuple[str, ...]]:
+        """Those with two classes in real training, one of them in the synthetic clips, and labels to test on."""
+        synthetic, tested = attributes_of(self.synthetic.rows), attributes_of(self.test.rows)
+        return {
+            name: values
+            for name, values in attributes_of(self.training.rows).items()
+            if len(values) > 1 and name in tested and set(values) & set(synthetic.get(name, ()))
+        }
+
+    def has_masks(self) -> bool:
+        return bool(_with_masks(self.training) and _with_masks(self.test) and self.synthetic)
+
+    def classification(self) -> Experiment | None:
+        if not (attributes := self.attributes()):
+            return None
+        preset = PRESETS[self.settings.preset]
+
+        def teaches(row: Clip) -> bool:
+            return any(row.labels.get(name) in values for name, values in attributes.items())
+
+        real, synthetic = (self._shrunk(clips.where(teaches)) for clips in (self.training, self.synthetic))
+        test = self._shrunk(self.test.where(lambda row: attributes.keys() & row.labels.keys()))
+        with stored(real) as alone, stored(chain(alone, synthetic)) as together, stored(test) as held_out:
+
+            def trial(with_synthetic: bool, seed: int, on_step: Callable[[], None]) -> _Figures:
+                clips = together if with_synthetic else alone
+                model = train_classifier(
+                    clips,
+                    [row.labels for row in (*real.rows, *synthetic.rows)[: len(clips)]],
+                    attributes=attributes,
+                    steps=self._steps,
+                    width=preset.classifier_width,
+                    depth=preset.classifier_depth,
+                    seed=seed,
+                    device=self.device,
+                    on_step=on_step,
+                )
+                results, figures = list(zip(test.rows, model.predict(held_out), strict=True)), {}
+                for name in attributes:
+                    pairs = [(row.labels[name], guess[name]) for row, guess in results if name in row.labels]
+                    for metric, value in classification_scores(*zip(*pairs, strict=True)).items():
+                        figures[f"Classification of {name}", metric] = value
+                return figures
+
+            network = f"3D ResNet-{2 + 8 * preset.classifier_depth} of width {preset.classifier_width}"
+            return self._experiment(network, trial, real, synthetic, test)
+
+    def segmentation(self) -> Experiment | None:
+        """None where there are no masks, or only empty ones to test on."""
+        real, test = self._shrunk(_with_masks(self.training)), self._shrunk(_with_masks(self.test))
+        if not self.has_masks() or not any(clip[..., 3].any() for clip in test.masked()):
+            return None
+        synthetic, width = self._shrunk(self.synthetic), PRESETS[self.settings.preset].segmenter_width
+        with (
+            stored(chain.from_iterable(real.masked())) as labelled,
+            stored(chain.from_iterable(synthetic)) as unlabelled,
+            stored(test.masked()) as held_out,
+        ):
+            train = partial(train_segmenter, labelled, steps=self._steps, width=width, device=self.device)
+
+            def trial(with_synthetic: bool, seed: int, on_step: Callable[[], None]) -> _Figures:
+                model = train(unlabelled if with_synthetic else None, seed=seed, on_step=on_step)
+                counts = np.zeros(3, np.int64)
+                for clip in held_out:
+                    true, predicted = clip[..., 3] > 0, model.predict(clip[..., :3])
+                    counts += [(true & predicted).sum(), true.sum(), predicted.sum()]
+                return {("Segmentation", metric): value for metric, value in overlap_scores(*counts.tolist()).items()}
+
+            return self._experiment(f"U-Net of width {width}", trial, real, synthetic, test)
+
+    @property
+    def _steps(self) -> int:
+        return self.settings.steps or PRESETS[self.settings.preset].steps
+
+    def _shrunk(self, clips: Clips) -> Clips:
+        return clips.shrunk(PRESETS[self.settings.preset].longest_side)
+
+    def _experiment(self, network: str, trial: _Trial, real: Clips, synthetic: Clips, test: Clips) -> Experiment:
+        seeds = range(self.settings.seed, self.settings.seed + self.settings.seeds)
+        with counting(f"Training the {network}", 2 * len(seeds) * self._steps, self.progress) as step:
+            without, with_synthetic = ([trial(arm, seed, step) for seed in seeds] for arm in (False, True))
+        comparisons = []
+        for key in without[0]:
+            before, after = ([figures[key] for figures in arm] for arm in (without, with_synthetic))
+            gains = [new - old for old, new in zip(before, after, strict=True)]
+            comparisons.append(Comparison(*key, Spread.of(before), Spread.of(after), Spread.of(gains)))
+        counts = len(real), len(synthetic), len(test), len({row.group for row in test.rows})
+        return Experiment(network, self._steps, *real.shape[1:], *counts, comparisons)
+
+
+def _with_masks(clips: Clips) -> Clips:
+    return clips.where(lambda row: clips.dataset.annotation(row, "masks"))

@@ -7,6 +7,8 @@ from colofast.models.depthpilot import DepthPilot
 from colofast.models.depthpilot_config import DepthPilotConfig
 from colofast.models.endogen import EndoGen
 from colofast.models.endogen_config import EndoGenConfig
+from colofast.models.tokenizer import VQTokenizer
+from colofast.models.tokenizer_config import VQTokenizerConfig
 
 __all__ = [
     "DEFAULT_VAE",
@@ -18,5 +20,7 @@ __all__ = [
     "EndoGenConfig",
     "FrameCodec",
     "PixelCodec",
+    "VQTokenizer",
+    "VQTokenizerConfig",
     "latent_size",
 ]

@@ -3,6 +3,7 @@
 Position 0 holds the class token and position n + 1 holds token n, so position n's output predicts token n.
 """
 
+import copy
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -20,9 +21,11 @@ from colofast.models.checks import check_indices
 from colofast.models.endogen_config import HEAD_DIM, EndoGenConfig
 from colofast.nn import SATMask
 from colofast.ops.sample_tokens import TokenSampling
+from colofast.patching.guards import is_plain
 from colofast.sampling import Generators
 
 CLASS_TABLE = "cls_embedding.embedding_table.weight"
+INITIAL_STD = 0.02
 
 
 def rope_table(grid_size: int, head_dim: int) -> Tensor:
@@ -70,7 +73,9 @@ class FeedForward(nn.Module):
         self.w2 = nn.Linear(config.hidden, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.swiglu_mlp(x, self.w1.weight, self.w3.weight, self.w2.weight)
+        if all(is_plain(layer, nn.Linear) for layer in self.children()):
+            return ops.swiglu_mlp(x, self.w1.weight, self.w3.weight, self.w2.weight)
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))  # an adapter or a hook has to be called
 
 
 class Block(nn.Module):
@@ -118,13 +123,14 @@ class EndoGen(nn.Module):
         self._make_rope()
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Embedding):
-                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.normal_(layer.weight, std=INITIAL_STD)
         nn.init.zeros_(self.output.weight)
 
     def _make_rope(self) -> None:
         # Held as integers, so that it follows the model's device and no cast of the model rounds it.
-        table = rope_table(self.config.grid_size, self.config.head_dim)
-        self.register_buffer("rope_bits", table.view(torch.int32), persistent=False)
+        with torch.device("cpu"):
+            table = rope_table(self.config.grid_size, self.config.head_dim)
+        self.register_buffer("rope_bits", table.view(torch.int32).to(self.norm.weight.device), persistent=False)
 
     @property
     def rope(self) -> Tensor:
@@ -187,14 +193,31 @@ class EndoGen(nn.Module):
             check_indices(f"labels of {name!r}", column, null + 1)
         return table.to(device, torch.long)
 
+    def resized(self, config: EndoGenConfig) -> Self:
+        """A model that shares these weights, for a configuration from `config.sized`."""
+        model = copy.copy(self)
+        model.config, model._buffers = config, {}
+        model._make_rope()
+        return model
+
+    def adapted(self, config: EndoGenConfig, keep_classes: bool = True) -> Self:
+        """A new fp32 model on the CPU with these weights, to fine-tune at another size or on other labels.
+
+        Rows of the class table follow their names. A new class, or without `keep_classes` every one, starts at random.
+        """
+        weights = self.state_dict()
+        known = dict(zip(self.config.class_names, weights[CLASS_TABLE], strict=True)) if keep_classes else {}
+        fresh = zip(config.class_names, INITIAL_STD * torch.randn(sum(config.class_rows), config.width), strict=True)
+        weights[CLASS_TABLE] = torch.stack([known.get(name, row).to(row) for name, row in fresh])
+        return self.from_weights(config, {name: value.cpu() for name, value in weights.items()})
+
     @classmethod
     def from_weights(cls, config: EndoGenConfig, weights: Mapping[str, Tensor]) -> Self:
         """An fp32 model that takes over `weights`, without spending time on initial values."""
         with torch.device("meta"):
             model = cls(config)
         load_weights(model, weights)
-        with model.output.weight.device:
-            model._make_rope()
+        model._make_rope()
         return model.eval()
 
     @classmethod

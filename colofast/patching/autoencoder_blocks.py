@@ -6,7 +6,7 @@ unfamiliar setting is called as a module, and the layers around it stay fused.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,27 +18,12 @@ from diffusers.models.unets.unet_2d_blocks import DownEncoderBlock2D, UNetMidBlo
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from colofast import ops
 from colofast.patching import autoencoder_rewrites as rewrites
 from colofast.patching.guards import any_observed, is_plain
+from colofast.patching.pending import Pending, add_shortcut, call_layer, is_conv, run_conv, run_last_conv, run_norm
 from colofast.patching.swap import Patched
 
 __all__ = ["Decoder", "Encoder", "FusedDecoder", "FusedEncoder"]
-
-_NARROW = 4  # output channels up to which a convolution is better done as a matrix product
-
-
-class Pending(NamedTuple):
-    """The activation `x + bias + residual`, not yet added up."""
-
-    x: Tensor
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-
-    def total(self) -> Tensor:
-        if self.residual is None:
-            return self.x if self.bias is None else self.x + self.bias.to(self.x.dtype)[:, None, None]
-        return self.x + self.residual if self.bias is None else ops.residual_add(self.x, self.residual, self.bias)
 
 
 class FusedEncoder(Patched):
@@ -62,17 +47,14 @@ class FusedDecoder(Patched):
 
 
 def _run(coder: Any, blocks: list[nn.Module], sample: Tensor) -> Tensor:
-    h = _conv(coder.conv_in, sample.contiguous(memory_format=torch.channels_last))
+    h = run_conv(coder.conv_in, sample.contiguous(memory_format=torch.channels_last))
     for block in blocks:
         if torch.is_grad_enabled() and coder.gradient_checkpointing:
             h = Pending(*coder._gradient_checkpointing_func(partial(_block, block), *h))
         else:
             h = _block(block, *h)
-    _, x = _norm(coder.conv_norm_out, h, coder.conv_act)
-    last = coder.conv_out
-    narrow = _is_conv(last, 3) and last.out_channels <= _NARROW
-    h = Pending(rewrites.narrow_conv(x, last.weight), last.bias) if narrow else _conv(last, x)
-    return h.total().contiguous()
+    _, x = run_norm(coder.conv_norm_out, h, coder.conv_act)
+    return run_last_conv(coder.conv_out, x)
 
 
 def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Pending:
@@ -89,7 +71,7 @@ def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) 
         steps = [(_resnet, layer) for layer in block.resnets]
         steps += [(_downsample, layer) for layer in block.downsamplers or ()]
     else:
-        return _call(block, h)
+        return call_layer(block, h)
     for step, layer in steps:
         if layer is not None:
             h = step(layer, h)
@@ -98,20 +80,12 @@ def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) 
 
 def _resnet(block: Any, h: Pending) -> Pending:
     if not is_plain(block, ResnetBlock2D) or block.up or block.down or block.output_scale_factor != 1:
-        return _call(block, h, None)
-    skip, x = _norm(block.norm1, h, block.nonlinearity)
-    h = _conv(block.conv1, x)
+        return call_layer(block, h, None)
+    skip, x = run_norm(block.norm1, h, block.nonlinearity)
+    h = run_conv(block.conv1, x)
     del x  # the largest activations are alive here; the next norm can have this one's memory
-    _, x = _norm(block.norm2, h, block.nonlinearity)
-    h = _conv(block.conv2, _call(block.dropout, Pending(x)).x)
-    shortcut = block.conv_shortcut
-    if _is_conv(shortcut, 1) and is_plain(block.conv2, nn.Conv2d):  # no one else holds h.x, so it may be overwritten
-        carried = None if skip.bias is None else F.linear(skip.bias.to(shortcut.weight), shortcut.weight.flatten(1))
-        x = rewrites.add_pointwise_conv_(h.x, skip.x, shortcut.weight)
-        return Pending(x, _add(h.bias, _add(shortcut.bias, carried)))
-    if shortcut is not None:
-        skip = _conv(shortcut, skip.total())
-    return Pending(h.x, _add(h.bias, skip.bias), skip.x)
+    _, x = run_norm(block.norm2, h, block.nonlinearity)
+    return add_shortcut(block.conv2, call_layer(block.dropout, Pending(x)).x, block.conv_shortcut, skip)
 
 
 def _attention(attn: Any, h: Pending) -> Pending:
@@ -124,8 +98,8 @@ def _attention(attn: Any, h: Pending) -> Pending:
         and not any_observed(attn.group_norm)  # diffusers shows it (N, C, H * W)
         and all(extra is None for extra in (attn.spatial_norm, attn.norm_q, attn.norm_k))
     ):
-        return _call(attn, h)
-    skip, x = _norm(attn.group_norm, h)
+        return call_layer(attn, h)
+    skip, x = run_norm(attn.group_norm, h)
     tokens = x.flatten(2).transpose(1, 2)  # (N, H * W, C)
     q, k, v = (
         linear(tokens).unflatten(2, (attn.heads, -1)).transpose(1, 2) for linear in (attn.to_q, attn.to_k, attn.to_v)
@@ -139,56 +113,13 @@ def _upsample(layer: Any, h: Pending) -> Pending:
         is_plain(layer, Upsample2D)
         and layer.interpolate
         and layer.norm is None
-        and _is_conv(getattr(layer, "conv", None), 3)
+        and is_conv(getattr(layer, "conv", None), 3)
     ):
-        return _call(layer, h)
+        return call_layer(layer, h)
     return Pending(rewrites.upsample_conv(h.total(), layer.conv.weight), layer.conv.bias)
 
 
 def _downsample(layer: Any, h: Pending) -> Pending:
     if not (is_plain(layer, Downsample2D) and layer.use_conv and layer.padding == 0 and layer.norm is None):
-        return _call(layer, h)
-    return _conv(layer.conv, F.pad(h.total(), (0, 1, 0, 1)))
-
-
-def _norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tuple[Pending, Tensor]:
-    """`h` with its residual added in, and `activation(norm(h))`."""
-    silu = False
-    if is_plain(norm, nn.GroupNorm) and norm.affine:
-        silu = is_plain(activation, nn.SiLU)
-        arguments = h.x, norm.num_groups, norm.weight, norm.bias, norm.eps
-        if h.residual is None:
-            x = ops.group_norm_silu(*arguments, input_bias=h.bias, silu=silu)
-        else:
-            total, x = ops.group_norm_silu(*arguments, input_bias=h.bias, residual=h.residual, silu=silu)
-            h = Pending(total)
-    else:
-        h = Pending(h.total())
-        x = _call(norm, h).x
-    return h, x if silu or activation is None else _call(activation, Pending(x)).x
-
-
-def _conv(conv: Any, x: Tensor) -> Pending:
-    if is_plain(conv, nn.Conv2d):
-        return Pending(conv._conv_forward(x, conv.weight, None), conv.bias)  # cuDNN would add the bias in its own pass
-    return _call(conv, Pending(x))
-
-
-def _call(layer: nn.Module, h: Pending, *args: Any) -> Pending:
-    """Calls a layer as diffusers would. Hooks get the contiguous tensors that they were written for."""
-    x = h.total()
-    return Pending(layer(x.contiguous() if any_observed(layer) else x, *args))
-
-
-def _is_conv(conv: Any, size: int) -> bool:
-    """Whether `conv` is a bare size x size convolution that keeps the image's size by padding with zeros."""
-    return (
-        is_plain(conv, nn.Conv2d)
-        and (conv.kernel_size, conv.padding, conv.padding_mode) == ((size, size), (size // 2, size // 2), "zeros")
-        and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
-        and "_conv_forward" not in conv.__dict__  # how seamless-tiling extensions change the padding
-    )
-
-
-def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return first if second is None else second if first is None else first + second
+        return call_layer(layer, h)
+    return run_conv(layer.conv, F.pad(h.total(), (0, 1, 0, 1)))

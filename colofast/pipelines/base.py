@@ -78,7 +78,8 @@ def count_clips(num_clips: int | None, *arguments: Any) -> int:
 
 
 def check_clip_count(clips: int, frames: int, height: int, width: int) -> None:
-    if not 1 <= clips <= (most := MAX_PIXELS // (frames * height * width)):
+    most = MAX_PIXELS // (frames * height * width)
+    if not 1 <= clips <= most:
         raise ValueError(f"one call makes from 1 to {most} clips of this size, not {clips}")
 
 

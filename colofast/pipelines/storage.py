@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from colofast.files import read_versioned_json, staged, write_versioned_json
-from colofast.models import ColoDiff, ColoDiffConfig, EndoGen, EndoGenConfig
+from colofast.models import ColoDiff, ColoDiffConfig, EndoGen, EndoGenConfig, VQTokenizer, VQTokenizerConfig
 from colofast.models.checkpoints import read_weights
 
 FORMAT, VERSION = "colofast model", 2
@@ -32,6 +32,7 @@ class Kind(NamedTuple):
 KINDS = {
     "ColoDiff": Kind(ColoDiff, ColoDiffConfig, "vae"),
     "EndoGen": Kind(EndoGen, EndoGenConfig, "tokenizer"),
+    "VQTokenizer": Kind(VQTokenizer, VQTokenizerConfig, None),
 }
 
 

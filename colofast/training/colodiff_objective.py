@@ -12,7 +12,7 @@ from colofast.pipelines import save_model
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 from colofast.training.batches import Batch, Example
 from colofast.training.clips import EncodedClips
-from colofast.training.windows import Windows, training_indices
+from colofast.training.windows import Windows, drop_labels, training_indices
 
 
 def encode_posterior(codec: FrameCodec, frames: np.ndarray) -> np.ndarray:
@@ -24,7 +24,6 @@ class ColoDiffExamples(Windows):
     def __init__(self, clips: EncodedClips, config: ColoDiffConfig) -> None:
         super().__init__(clips, config.frames)
         self.config = config
-        self._null = np.array(config.null_labels, np.int64)
 
     def draw(self, position: int, rng: np.random.Generator) -> Example:
         config = self.config
@@ -39,14 +38,9 @@ class ColoDiffExamples(Windows):
             "noise": rng.standard_normal(mean.shape, np.float32),
             "timestep": np.array(rng.integers(TRAIN_STEPS), np.int64),
             "is_context": np.arange(config.frames) < context_frames,  # (F,)
-            "labels": np.where(self._dropped(rng), self._null, labels),  # (attributes,)
+            "labels": drop_labels(labels, config.null_labels, config.label_dropout, rng),  # (attributes,)
             "context_timestep": np.array(rng.integers(config.context_noise + 1), np.int64),
         }
-
-    def _dropped(self, rng: np.random.Generator) -> np.ndarray:
-        """All labels go at once, for guidance's null pass. With several, each also goes alone, so it can be omitted."""
-        count, rate = len(self._null), self.config.label_dropout
-        return (rng.random() < rate) | ((rng.random(count) < rate) & (count > 1))
 
 
 @dataclass

@@ -24,7 +24,7 @@ def build_optimizers(model: nn.Module, settings: LoopSettings) -> list[Optimizer
             {"params": [weight for weight in rest if weight.ndim >= 2], "weight_decay": decay},
             {"params": [weight for weight in rest if weight.ndim < 2], "weight_decay": 0.0},
         ]
-        optimizers.append(AdamW(groups, rate, fused=True))
+        optimizers.append(AdamW(groups, rate, settings.BETAS, fused=True))
     if matrices := [weight for weight in weights if weight in for_muon]:
         # Scaled to the size of AdamW's updates, so that one learning rate serves both.
         optimizers.append(Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw"))

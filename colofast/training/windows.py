@@ -1,6 +1,6 @@
 """What the models' examples share: a window of a clip, and its labels as indices."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,10 +22,13 @@ class Windows:
     def __len__(self) -> int:
         return int(self._ends[-1]) if self.clips else 0
 
-    def window(self, position: int, rng: np.random.Generator) -> tuple[Clip, np.ndarray]:
-        """The clip's row, and (frames, ...) of what the cache holds for it."""
-        clip, encoded = self.clips[int(np.searchsorted(self._ends, position, side="right"))]
-        return clip, encoded.read(int(rng.integers(encoded.frames - self.frames + 1)), self.frames)
+    def window(self, position: int, rng: np.random.Generator | None = None) -> tuple[Clip, np.ndarray]:
+        """The clip's row, and (frames, ...) of what the cache holds for it. With no `rng`, its windows lie end to end."""
+        number = int(np.searchsorted(self._ends, position, side="right"))
+        clip, encoded = self.clips[number]
+        aligned = (position - (self._ends[number - 1] if number else 0)) * self.frames
+        start = aligned if rng is None else rng.integers(encoded.frames - self.frames + 1)
+        return clip, encoded.read(int(start), self.frames)
 
 
 def training_indices(labels: Mapping[str, str], attributes: Attributes) -> np.ndarray:
@@ -34,3 +37,9 @@ def training_indices(labels: Mapping[str, str], attributes: Attributes) -> np.nd
         values.index(labels[name]) if labels.get(name) in values else len(values) for name, values in attributes.items()
     ]
     return np.array(indices, np.int64)
+
+
+def drop_labels(indices: np.ndarray, nulls: Sequence[int], rate: float, rng: np.random.Generator) -> np.ndarray:
+    """All labels go at once, for guidance's null pass. With several, each also goes alone, so it can be omitted."""
+    dropped = (rng.random() < rate) | ((rng.random(len(nulls)) < rate) & (len(nulls) > 1))
+    return np.where(dropped, np.array(nulls, np.int64), indices)

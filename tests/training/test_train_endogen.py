@@ -1,0 +1,182 @@
+"""From frame folders to a tokenizer and an EndoGen that samples, on the `device` fixture."""
+
+import dataclasses
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import typer
+
+import colofast
+from colofast.cli import app, main
+from colofast.models import EndoGenConfig, VQTokenizer
+from colofast.models.endogen import CLASS_TABLE
+from colofast.pipelines import load_model, save_model
+from colofast.training import EndoGenRecipe, TokenizerRecipe, train_endogen, train_tokenizer
+from colofast.training.endogen_objective import EndoGenExamples
+from colofast.training.session import Session
+from tests.clips import files_in, write_frames
+from tests.models.endogens import random_tokenizer, write_released_gpt, write_released_tokenizer
+
+COLOURS = np.array([(230, 40, 40), (40, 230, 40), (40, 40, 230), (230, 230, 40)], np.uint8)
+# The same frames in another order, so that only their order tells the labels apart.
+CLIPS = {name: COLOURS[order, None, None].repeat(8, 1).repeat(8, 2) for name, order in
+         {"normal": [0, 1, 2, 3], "polyp": [2, 0, 3, 1]}.items()}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    for label, frames in CLIPS.items():
+        write_frames(root / label / "clip", frames)
+    return root
+
+
+@pytest.fixture
+def common(tmp_path, device):
+    return {"device": str(device), "cache": str(tmp_path / "cache"), "progress": False}
+
+
+@pytest.fixture
+def train(tmp_path, data, common):
+    save_model(tmp_path / "tokenizer", random_tokenizer())
+
+    def run(name, data=data, **options):
+        small = {"tokenizer": tmp_path / "tokenizer", "height": 8, "width": 8, "frames": 4, "batch_size": 2, "steps": 2}
+        small |= {"holdout": 0, "preset": None if "init" in options else "tiny"}
+        return train_endogen(data, tmp_path / name, **common | ({} if options.get("resume") else small) | options)
+
+    return run
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(*(load_model(folder).model.state_dict() for folder in (first, second)), rtol=0, atol=0)
+
+
+def test_each_label_gives_its_own_clip_with_its_frames_in_order(data, tmp_path, device):
+    options = f"--size 8x8 --frames 4 --batch-size 2 --holdout 0 --cache {tmp_path / 'cache'} --device {device} --quiet"
+    for line in (
+        f"train tokenizer {data} --preset tiny-8 --steps 120 {options} -o {tmp_path / 'vq'}",
+        f"train endogen {data} --preset tiny --tokenizer {tmp_path / 'vq'} --steps 60 --learning-rate 2e-3 {options} "
+        f"-o {tmp_path / 'run'}",
+    ):
+        assert main(line.split()) == 0
+    frames = colofast.load(tmp_path / "run", device)(list(CLIPS), temperature=0).frames
+    assert np.abs(frames.astype(int) - np.stack(list(CLIPS.values()))).mean((2, 3, 4)).max() < 20
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(data, tmp_path, common):
+    """Dropout, SAT and label dropout are on. The process dies in the middle of step 4, two after its checkpoint."""
+    save_model(tmp_path / "vq", random_tokenizer())
+    options = common | {"device": "cpu", "preset": "tiny", "tokenizer": str(tmp_path / "vq"), "height": 8, "width": 8}
+    options |= {"frames": 4, "batch_size": 2, "steps": 5, "save_every": 2, "holdout": 0, "sat_segment": 2}
+    script = f"""
+import os, signal, torch
+from colofast.training import train_endogen
+from colofast.training.ema import WeightAverage
+
+torch.set_num_threads({torch.get_num_threads()})
+update = WeightAverage.update
+WeightAverage.update = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 3 else update(self, step)
+train_endogen({str(data)!r}, {str(tmp_path / "killed")!r}, **{options!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
+    resumed = train_endogen(data, tmp_path / "killed", resume=True, **common | {"device": "cpu"})
+    assert resumed.log == train_endogen(data, tmp_path / "whole", **options).log
+    assert_same_weights(tmp_path / "killed", tmp_path / "whole")
+
+
+def test_a_resumed_tokenizer_equals_an_unbroken_one(data, tmp_path, common):
+    common |= {"device": "cpu"}
+    options = common | {"preset": "tiny-8", "vocab_size": 16, "height": 8, "width": 16, "batch_size": 1, "holdout": 0}
+    train_tokenizer(data, tmp_path / "whole", steps=4, **options)
+    train_tokenizer(data, tmp_path / "parts", steps=2, **options)
+    train_tokenizer(data, tmp_path / "parts", steps=4, resume=True, **common)
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_tokens_are_encoded_once_and_the_tokenizer_may_move_but_not_change(train, tmp_path, monkeypatch):
+    train("run")
+    monkeypatch.delattr(VQTokenizer, "encode")
+    train("run", resume=True, steps=3, tokenizer=shutil.copytree(tmp_path / "tokenizer", tmp_path / "moved"))
+    before = files_in(tmp_path / "run")
+    save_model(tmp_path / "moved", random_tokenizer(), overwrite=True)
+    with pytest.raises(ValueError, match="does not fit the model"):
+        train("run", resume=True, steps=4)
+    assert files_in(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("sgp", [True, False])
+def test_examples_are_the_tokens_of_whole_windows(train, tmp_path, monkeypatch, sgp):
+    frames = np.random.default_rng(0).integers(40, 256, (20, 8, 8, 3), np.uint8)  # two windows of 9, and 2 left
+    write_frames(tmp_path / "long" / "polyp" / "clip", frames)
+    seen, draw = {}, EndoGenExamples.draw
+    monkeypatch.setattr(EndoGenExamples, "draw", lambda self, at, rng: seen.setdefault(at, draw(self, at, rng)))
+    train("other", tmp_path / "long", frames=9, sgp=not sgp)  # the cache must not serve these tokens
+    seen.clear()
+    train("run", tmp_path / "long", frames=9, sgp=sgp)
+    pipe = colofast.load(tmp_path / "run", dtype=torch.float32)
+    assert pipe.model.config.sgp is sgp
+    expected = pipe.encode(frames[:18].reshape(2, 9, 8, 8, 3)).tolist()
+    assert [seen[position]["tokens"].tolist() for position in sorted(seen)] == expected
+
+
+def test_init_takes_a_llamagen_file_less_its_class_table(train, tmp_path):
+    released = write_released_gpt(tmp_path / "c2i.pt", classes=10).state_dict()
+    write_released_tokenizer(tmp_path / "vq.pt")
+    for label in "01":
+        write_frames(tmp_path / "numbered" / label / "clip", CLIPS["polyp"])
+    options = {"init": tmp_path / "c2i.pt", "tokenizer": tmp_path / "vq.pt", "height": 16, "width": 16}
+    train("run", tmp_path / "numbered", **options, learning_rate=0, sat_rule="released", p_max=0.5)
+    model = load_model(tmp_path / "run").model
+    assert (model.config.sat_rule, model.config.p_max, model.config.grid_size) == ("released", 0.5, 2)
+    weights = model.state_dict()
+    assert torch.cdist(weights.pop(CLASS_TABLE), released.pop(CLASS_TABLE)).min() > 0.1
+    torch.testing.assert_close(weights, released)
+
+
+def test_init_from_a_run_keeps_its_classes_tokenizer_and_size(train, tmp_path):
+    train("first", sat=False)
+    train("second", init=tmp_path / "first", tokenizer=None, height=None, width=None, frames=None, learning_rate=0)
+    assert load_model(tmp_path / "second").model.config == load_model(tmp_path / "first").model.config
+    assert_same_weights(tmp_path / "first", tmp_path / "second")
+
+
+def test_mistakes_are_refused_before_any_clip_is_encoded(train, data, tmp_path, monkeypatch):
+    monkeypatch.delattr(Session, "encode")
+    write_released_gpt(tmp_path / "c2i.pt")
+    for options, message in [
+        ({"frames": 3}, "3 frames do not fill a square grid"),
+        ({"width": 12}, "square"),
+        ({"height": 6, "width": 6}, "multiples of 4"),
+        ({"p_max": 2}, "p_max must be a probability"),
+        ({"preset": "small"}, "unknown preset 'small'; choose from tiny, B, L, XL"),
+        ({"init": tmp_path / "c2i.pt"}, "does not fit the model"),
+        ({"init": tmp_path / "tokenizer"}, "this needs EndoGen"),
+        ({"tokenizer": tmp_path / "missing"}, "cannot load the tokenizer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train("run", **options)
+    with pytest.raises(ValueError, match="holds the tokenizer"):
+        train("tokenizer", overwrite=True)
+    for options, message in [({"frames": 2}, "try 1 or 4"), ({"height": 24, "width": 24}, "multiples of 16")]:
+        with pytest.raises(ValueError, match=message):
+            train_tokenizer(data, tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("endogen", EndoGenRecipe), ("tokenizer", TokenizerRecipe)])
+def test_each_field_has_an_option_whose_help_gives_the_real_default(name, recipe):
+    helps = {option.name: option.help for option in typer.main.get_command(app).commands["train"].commands[name].params}
+    for field in (field for field in dataclasses.fields(recipe) if field.name not in ("height", "width")):
+        default = getattr(EndoGenConfig, field.name, None) if name == "endogen" else None
+        default = default if field.default is None else field.default
+        assert field.name in helps
+        if isinstance(default, int | float) and not isinstance(default, bool):
+            assert helps[field.name].endswith(f" {default}]")

@@ -16,7 +16,7 @@ from colofast.data.dataset import Dataset, open_dataset, warn_of_left_out
 from colofast.data.finding import ANNOTATION_KINDS
 from colofast.data.framing import Framing, check_crop
 from colofast.data.holdout import assign_splits, check_shares
-from colofast.data.labels import Clip
+from colofast.data.labels import Clip, name_some
 from colofast.data.preparing.cutting import Cut, Cutting, Source, cut, cut_key
 from colofast.data.preparing.folder import PreparedFolder
 from colofast.data.preparing.summary import Summary, write_reports
@@ -163,6 +163,9 @@ def _with_splits(sources: Sequence[Clip], done: Mapping[str, Cut], val: float | 
     for groups in (groups for groups in holders.values() if len(groups) > 1):
         together = groups.union(*(joined.get(group, ()) for group in groups))
         joined |= dict.fromkeys(together, together)
+    if joined:
+        names = name_some(sorted(joined))
+        warnings.warn(f"groups that hold copies of one recording are kept in one split: {names}", stacklevel=3)
     merged = [replace(source, group=min(joined.get(source.group, [source.group]))) for source in sources]
     trained = {source.group for source in merged if source.split == "train"}
     merged = [replace(source, split="train") if source.group in trained else source for source in merged]

@@ -21,7 +21,7 @@ def _layer_weights(layer: Any) -> Weights:
     return tuple(weight.detach() for weight in (*parts, gate_and_up, mlp.w2.weight))
 
 
-def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+def rotate(x: Tensor, turn: Tensor) -> Tensor:
     (even, odd), (cos, sin) = x.float().unflatten(-1, (-1, 2)).unbind(-1), turn.unbind(-1)
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).type_as(x)
 
@@ -30,7 +30,7 @@ def _block(x: Tensor, weights: Weights, keys: Tensor, values: Tensor, rope: Tens
     """An int position attends over the live cache; a (1,) tensor, for a CUDA graph, over all of it under a mask."""
     attention_norm, wqkv, wo, ffn_norm, gate_and_up, w2 = weights
     qkv = F.linear(F.rms_norm(x, x.shape[1:], attention_norm, eps), wqkv).view(len(x), 3, keys.shape[1], 1, -1)
-    q, k = _rotate(qkv[:, :2], rope[at]).unbind(1)
+    q, k = rotate(qkv[:, :2], rope[at]).unbind(1)
     if isinstance(at, int):
         keys[:, :, at], values[:, :, at] = k[:, :, 0], qkv[:, 2, :, 0]
         attended = F.scaled_dot_product_attention(q, keys[:, :, : at + 1], values[:, :, : at + 1])

@@ -49,6 +49,7 @@ def convert(
     """Turn another project's checkpoint into a model folder, or copy the model alone out of a run."""
     from colofast.data.writing import check_fps, check_writable
     from colofast.files import check_free
+    from colofast.models.pretrained import recorded_name
     from colofast.models.sgp import check_tokenizer
     from colofast.pipelines import importing, storage
     from colofast.pipelines.sources import model_folder
@@ -59,7 +60,7 @@ def convert(
         check_fps(fps)
     height, width = (None, None) if size is None else parse_size(size)
     dtype, autoencoder = parse_precision(precision), vae or tokenizer
-    recorded = importing.recorded_source(autoencoder) if autoencoder else None
+    recorded = recorded_name(autoencoder) if autoencoder else None
 
     if not importing.is_imported(source):
         model_class = storage.read_description(folder := model_folder(source))["model_class"]

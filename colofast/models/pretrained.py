@@ -9,8 +9,9 @@ from colofast.models.checkpoints import first_line
 
 
 def recorded_name(name: str | Path) -> str:
-    """What a checkpoint calls a part: a folder's whole path, or the Hub id."""
-    return str(Path(name).resolve() if Path(name).is_dir() else name)
+    """What a checkpoint calls a part: the whole path of a folder or file, or the Hub id."""
+    path = Path(name).expanduser()
+    return str(path.resolve() if path.exists() else name)
 
 
 def load_part(loader: Any, name: str | Path, subfolder: str, what: str, **options: Any) -> Any:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from colofast.models import EndoGen, VQTokenizer
+from colofast.models.pretrained import recorded_name
 from colofast.models.sgp import check_tokenizer, decode_clips, encode_clips
 from colofast.pipelines.base import Clips, Pipeline, check_clip_count, clip_labels, count_clips, sampling_bar
-from colofast.pipelines.importing import load_tokenizer, open_model, recorded_source
+from colofast.pipelines.importing import load_tokenizer, open_model
 from colofast.pipelines.labels import Label
 from colofast.pipelines.storage import save_model
 from colofast.sampling import Generators
@@ -35,7 +36,7 @@ class EndoGenPipeline(Pipeline):
         """`folder` may also be a checkpoint file, or the name of a published one."""
         model, recorded, fps = open_model(folder, "EndoGen")
         name = tokenizer or recorded
-        return cls(model, load_tokenizer(name), recorded_source(name), fps)
+        return cls(model, load_tokenizer(name), recorded_name(name), fps)
 
     def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
         self.model.release_cache()

@@ -45,12 +45,6 @@ def load_tokenizer(name: str | Path = DEFAULT_TOKENIZER) -> VQTokenizer:
         ) from error
 
 
-def recorded_source(name: str | Path) -> str:
-    """What a model folder calls its frozen part: the whole path of a file or folder, or else the Hub id."""
-    path = Path(name).expanduser()
-    return str(path.resolve() if path.exists() else name)
-
-
 def _published_tokenizer() -> Path:
     from huggingface_hub import hf_hub_download
 

@@ -10,10 +10,11 @@ import torch
 
 from colofast.data import weights_digest
 from colofast.models import EndoGen, EndoGenConfig, VQTokenizer
+from colofast.models.pretrained import recorded_name
 from colofast.models.sgp import check_tokenizer
 from colofast.pipelines import SavedModel
 from colofast.pipelines.endogen import EndoGenPipeline
-from colofast.pipelines.importing import DEFAULT_TOKENIZER, is_imported, load_tokenizer, open_model, recorded_source
+from colofast.pipelines.importing import DEFAULT_TOKENIZER, is_imported, load_tokenizer, open_model
 from colofast.training.endogen_objective import EndoGenExamples, EndoGenObjective, encode_window
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunState
@@ -51,7 +52,7 @@ def train_endogen(data: str | Path, output: str | Path, **options: Any) -> RunSt
     source = session.resumed or recipe.init
     start = open_model(source, "EndoGen") if source else None
     base = start.model.config if start else EndoGenConfig.preset(recipe.preset or DEFAULT_PRESET)
-    name = recorded_source(recipe.tokenizer or (start.vae_name if start else DEFAULT_TOKENIZER))
+    name = recorded_name(recipe.tokenizer or (start.vae_name if start else DEFAULT_TOKENIZER))
     if Path(name) == Path(output).resolve():
         raise ValueError(f"{output} holds the tokenizer, which the model will need; train into another folder")
     tokenizer = load_tokenizer(name)

@@ -23,7 +23,7 @@ class Windows:
         return int(self._ends[-1]) if self.clips else 0
 
     def window(self, position: int, rng: np.random.Generator | None = None) -> tuple[Clip, np.ndarray]:
-        """The clip's row, and (frames, ...) of what the cache holds for it. With no `rng`, its windows lie end to end."""
+        """The clip's row, and (frames, ...) of what the cache holds for it. With no `rng`, windows lie end to end."""
         number = int(np.searchsorted(self._ends, position, side="right"))
         clip, encoded = self.clips[number]
         aligned = (position - (self._ends[number - 1] if number else 0)) * self.frames

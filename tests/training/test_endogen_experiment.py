@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import colofast
-from colofast.data import fit_frame, read_frames, save_clips
+from colofast.data import save_clips
+from colofast.data.framing import FramedClip, Framing
 from tests.training.test_experiments import psnr, run
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,8 @@ def test_a_small_model_gives_back_each_polypgen_clip_by_label_with_its_frames_in
     run("train endogen", data, *common, options, tmp_path / "vq", "-o", tmp_path / "run")
 
     pipe = colofast.load(tmp_path / "run")
-    sources = np.array([[fit_frame(frame, 64, 64) for frame in read_frames(data / path)] for path in videos.values()])
+    framed = [FramedClip(data / path, Framing(64, 64, 1, True, "auto")) for path in videos.values()]
+    sources = np.array([[frame for _, frame in clip.frames()] for clip in framed])
     tokens = pipe.encode(sources)
     rebuilt, greedy = pipe.decode(tokens), pipe(list(videos), temperature=0)
     sampled = pipe(list(videos), generator=torch.Generator().manual_seed(0))
@@ -49,8 +51,8 @@ def test_a_small_model_gives_back_each_polypgen_clip_by_label_with_its_frames_in
         nearest = [np.argmax([psnr(clip, source) for source in sources]) for clip in clips.frames]
         found = np.equal(nearest, range(len(videos))).sum()
         print(
-            f"{name}: {found} of {len(videos)} nearest their own clip, {same:.1%} of tokens the same; {own:.1f} dB from "
-            f"the source, {backwards:.1f} played backwards, {other:.1f} from the next clip"
+            f"{name}: {found} of {len(videos)} nearest their own clip, {same:.1%} of tokens the same; {own:.1f} dB "
+            f"from the source, {backwards:.1f} played backwards, {other:.1f} from the next clip"
         )
         assert found == len(videos)
         assert own > max(backwards, other) + 3

@@ -1,7 +1,7 @@
 """Run the GPU tests and benchmarks that have no result for the present kernels, within a time budget.
 
-The tests go first, then the benchmarks with the headline cases leading, then compute-sanitizer. Everything is saved as
-it finishes, so running this again carries on.
+The tests go first, then the benchmarks with the headline cases leading, then the headline's time by part, then
+compute-sanitizer. Everything is saved as it finishes, so running this again carries on.
 """
 
 import argparse
@@ -56,6 +56,8 @@ def main() -> int:
     tests = [*PYTEST, f"--numprocesses={default_count(device)}", "--dist=worksteal", *CPU_ONLY]
     passed = _check("tests", tests, verdicts, TEST_SHARE * options.budget, device)
     passed &= not run.main(["--resume", f"--budget={deadline - time.monotonic()}", f"--results={options.results}"])
+    times = [sys.executable, "-m", "bench.kernel_times", "^colodiff_640x512", "--save", str(options.results)]
+    passed &= _check("kernel times", times, verdicts, deadline - time.monotonic(), device)
     if shutil.which("compute-sanitizer"):
         # Without torch's caching allocator, a read past a tensor is a read past an allocation.
         sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from bench import cases
+from colofast.ops.fp8 import hardware_obstacle
 
 Scale = Literal["gpu", "cpu", "small"]
 Call = Callable[[], Any]  # does the work once, and returns a tensor, an array or a sequence of them
@@ -60,6 +61,11 @@ class Sweep:
 def grid(**values: Iterable[int]) -> list[dict[str, int]]:
     """Every combination: grid(a=[1, 2], b=[3]) is [{"a": 1, "b": 3}, {"a": 2, "b": 3}]."""
     return [dict(zip(values, combination, strict=True)) for combination in itertools.product(*values.values())]
+
+
+def lacks_fp8() -> bool:
+    """Whether this machine's GPU is too old for the fp8 cases."""
+    return torch.cuda.is_available() and hardware_obstacle(torch.device("cuda")) is not None
 
 
 def op_call(function: Callable[..., Any], inputs: Sequence[Tensor], mode: str) -> Call:

@@ -12,10 +12,13 @@ from bench import results
 MARKED = re.compile(r"(<!-- (?P<name>results|headline) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADLINE = (
     ("colodiff_640x512", "", "sample"),
+    ("colodiff_640x512_fp8", "", "sample"),
+    ("colodiff_stream_640x512", "", "sample"),
     ("colodiff_128", "", "sample"),
     ("vae_decode_640x512", "", "forward"),
     ("train_colodiff", "", "train"),
     ("endogen_b1", "", "sample"),
+    ("train_endogen", "", "train"),
     ("timestream_attention", "B=1 F=16 P=1280 heads=16 dim=64 embed", "forward"),
     ("value_embed_attention", "B=64 N=256 heads=16 dim=64 embed", "forward"),
     ("kan_linear", "width=320", "forward"),
@@ -96,6 +99,15 @@ def _plot(case: str, found: list[Comparison], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
+def _time_tables(rows: list[dict[str, str]]) -> Iterator[str]:
+    for (_, shape, _, mode), group in itertools.groupby(rows, results.key_of):
+        parts = list(group)
+        whole = sum(float(part["ms"]) for part in parts)
+        cells = [[p["part"], p["calls"], _number(float(p["ms"])), f"{float(p['ms']) / whole:.1%}"] for p in parts]
+        table = _table(("Part", "Calls", "ms", "Share"), [*cells, ["Whole", "", _number(whole), "100%"]])
+        yield f"Where the time of {mode} at {shape} goes, in one profiled call at {parts[0]['commit']}:\n\n{table}"
+
+
 def _sections(path: Path, docs: Path) -> Iterator[str]:
     rows = results.read(path)
     device, torch, triton, commit = (", ".join(sorted({row[name] for row in rows})) for name in results.COLUMNS[-4:])
@@ -103,6 +115,9 @@ def _sections(path: Path, docs: Path) -> Iterator[str]:
     for case, group in itertools.groupby(comparisons(path), lambda c: c.case):
         found = list(group)
         yield f"### `{case}`\n\n{_table(HEADER, [_cells(c) for c in found])}"
+        for c in (c for c in found if "fp8" in case and "colofast" in c.rows):
+            yield f"At {c.shape}, the error against half precision is {float(c.rows['colofast']['error']):.1%}.\n"
+        yield from _time_tables([row for row in results.read(results.times_path(path)) if row["case"] == case])
         if case in PLOTTED and len(found) > 4:
             _plot(case, found, docs / "plots" / f"{path.stem}-{case}.svg")
             yield f"![{case} on {device}, from the smallest size to the largest](plots/{path.stem}-{case}.svg)\n"

@@ -1,4 +1,4 @@
-"""The results files: <card>.csv, and beside it <card>.details.csv with what is reported apart."""
+"""The results files: <card>.csv, <card>.details.csv with what is reported apart, and <card>.times.csv by part."""
 
 import ast
 import csv
@@ -21,6 +21,7 @@ FOLDER = ROOT / "bench" / "results"
 KEY = ("case", "shape", "dtype", "mode")
 COLUMNS = (*KEY, "provider", "ms", "p20", "p80", "peak_mib", "floor_ms", "error", "device", "torch", "triton", "commit")
 DETAIL_COLUMNS = (*KEY, "provider", "host_us", "warmup_s", "sources", "note")
+TIME_COLUMNS = (*KEY, "part", "calls", "ms", "commit")
 
 
 def device_name(device: torch.device) -> str:
@@ -66,6 +67,10 @@ def details_path(path: Path) -> Path:
     return path.with_suffix(".details.csv")
 
 
+def times_path(path: Path) -> Path:
+    return path.with_suffix(".times.csv")
+
+
 def read(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
 
@@ -80,11 +85,15 @@ def current_keys(path: Path) -> set[tuple[str, ...]]:
 
 def replace_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     """Save `rows` in place of those with the same keys, and keep the rest."""
+    replace_in(path, COLUMNS, rows)
+    replace_in(details_path(path), DETAIL_COLUMNS, rows)
+
+
+def replace_in(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
     keys = set(map(key_of, rows))
     new = [{name: f"{x:.4g}" if isinstance(x, float) else x for name, x in row.items()} for row in rows]
-    for target, columns in (path, COLUMNS), (details_path(path), DETAIL_COLUMNS):
-        merged = [row for row in read(target) if key_of(row) not in keys] + new
-        with staged(target, overwrite=True) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(sorted(merged, key=lambda row: row["case"]))
+    merged = [row for row in read(path) if key_of(row) not in keys] + new
+    with staged(path, overwrite=True) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(sorted(merged, key=lambda row: row["case"]))

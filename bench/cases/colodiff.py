@@ -1,19 +1,23 @@
-"""ColoDiff with random weights: sampling, from the call to uint8 frames on the host, and one training step."""
+"""ColoDiff with random weights: a clip or a stream's window, as uint8 frames on the host, and one training step."""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Call, Providers, Scale, Workload, lacks_fp8
 from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
-from bench.rivals.colodiff import PlainColoDiff, ddim, graphed
+from bench.rivals.colodiff import PlainColoDiff, ddim, graphed, windows
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.pipelines import ColoDiffPipeline
+from colofast.pipelines.colodiff_windows import count_context_frames
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 
 PROVIDERS = ("colofast", "eager", "compiled")
@@ -42,44 +46,76 @@ def random_model(config: ColoDiffConfig, device: torch.device) -> ColoDiff:
     return model
 
 
-def transformer_flops(config: ColoDiffConfig) -> float:
-    """One forward pass of one clip: the blocks' linear layers, and half of the blocks' attention along each axis."""
+def transformer_flops(config: ColoDiffConfig, fp8: bool = False) -> float:
+    """One forward pass of one clip: the blocks' linear layers, and half of the blocks' attention along each axis.
+
+    Tensor cores take fp8 at twice the rate, so it counts half.
+    """
     patches = config.latent_size[0] * config.latent_size[1] // config.patch_size**2
-    return config.depth * config.frames * patches * config.width * (24 * config.width + 2 * (patches + config.frames))
+    linear = (12 if fp8 else 24) * config.width
+    return config.depth * config.frames * patches * config.width * (linear + 2 * (patches + config.frames))
 
 
-def sampling(provider: str, scale: Scale, model: ColoDiff, latents: Tensor) -> Call:
-    steps, device, dtype = SETTINGS[scale][2], latents.device, model.pos_embed.dtype
-    vae: Any = torch.nn.Module.to(random_vae(scale == "small"), device, dtype)
-    if provider == "colofast":
-        pipe = ColoDiffPipeline(model, FrameCodec(vae, "random"))
-        return lambda: pipe("polyp", latents=latents, num_inference_steps=steps, progress=False).frames
+def decoder_for(model: ColoDiff, scale: Scale) -> Any:
+    return torch.nn.Module.to(random_vae(scale == "small"), model.pos_embed.device, model.pos_embed.dtype)
+
+
+def rival(provider: str, scale: Scale, model: ColoDiff, fp8: bool = False) -> tuple[Any, Callable[[Tensor], Tensor]]:
+    """Its denoiser, and its way from a clip's latents to frames on the host."""
+    vae = decoder_for(model, scale)
 
     def to_frames(chunk: Tensor) -> Tensor:
-        images = vae.decoder(vae.post_quant_conv((chunk / vae.config.scaling_factor).to(dtype)))
+        images = vae.decoder(vae.post_quant_conv((chunk / vae.config.scaling_factor).to(vae.dtype)))
         return (images.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
-    denoiser: Any = PlainColoDiff(model, compiled=provider == "compiled")
+    denoiser: Any = PlainColoDiff(model, compiled=provider == "compiled", fp8=fp8)
     decoder: Any = to_frames
     if provider == "compiled":
         vae.to(memory_format=torch.channels_last)
         decoder = torch.compile(to_frames, dynamic=False)
-        if device.type == "cuda":
+        if model.pos_embed.is_cuda:
             denoiser, decoder = graphed(denoiser), graphed(decoder)
-    labels = torch.ones((1, 1), dtype=torch.long, device=device)
-    chunk = max(DECODED_PIXELS // (64 * latents.shape[-2] * latents.shape[-1]), 1)
-
-    @torch.no_grad()
-    def generate() -> Tensor:
-        return torch.cat([decoder(part).cpu() for part in ddim(denoiser, latents, labels, steps)[0].split(chunk)])
-
-    return generate
+    chunk = max(DECODED_PIXELS // (64 * math.prod(model.config.latent_size)), 1)
+    return denoiser, lambda latents: torch.cat([decoder(part).cpu() for part in latents[0].split(chunk)])
 
 
-def build_sampling(scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device) -> Providers:
+def sampling(provider: str, scale: Scale, model: ColoDiff, latents: Tensor, fp8: bool) -> Call:
+    steps = SETTINGS[scale][2]
+    if provider == "colofast":
+        pipe = ColoDiffPipeline(model, FrameCodec(decoder_for(model, scale), "random"), fp8=fp8)
+        return lambda: pipe("polyp", latents=latents, num_inference_steps=steps, progress=False).frames
+    denoiser, decode = rival(provider, scale, model, fp8)
+    labels = torch.ones((1, 1), dtype=torch.long, device=latents.device)
+    return torch.no_grad()(lambda: decode(ddim(denoiser, latents, labels, steps)))
+
+
+def build_sampling(
+    scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, fp8: bool, device: torch.device
+) -> Providers:
     model = random_model(config, device).to(dtype).eval()
     latents = torch.randn(1, config.frames, config.channels, *config.latent_size, device=device)
-    return {name: partial(sampling, name, scale, model, latents) for name in PROVIDERS}
+    providers = {name: partial(sampling, name, scale, model, latents, fp8) for name in PROVIDERS}
+    return providers | {"reference": partial(sampling, "eager", scale, model, latents, False)}
+
+
+def streaming(provider: str, scale: Scale, model: ColoDiff) -> Call:
+    """Each call gives one window's new frames. The first call also makes the opening window, which is not timed."""
+    config, steps, device = model.config, SETTINGS[scale][2], model.pos_embed.device
+    generator, context = torch.Generator(device).manual_seed(0), count_context_frames(config, config.frames, None)
+    if provider == "colofast":
+        pipe = ColoDiffPipeline(model, FrameCodec(decoder_for(model, scale), "random"))
+        frames = islice(pipe.stream("polyp", num_inference_steps=steps, generator=generator), config.frames, None)
+        return lambda: np.stack(list(islice(frames, config.frames - context)))
+    denoiser, decode = rival(provider, scale, model)
+    shape = (1, config.frames, config.channels, *config.latent_size)
+    noise = partial(torch.randn, shape, generator=generator, device=device)
+    new = windows(denoiser, noise, torch.ones((1, 1), dtype=torch.long, device=device), steps, context)
+    return torch.no_grad()(lambda: decode(next(new)))
+
+
+def build_streaming(scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device) -> Providers:
+    model = random_model(config, device).to(dtype).eval()
+    return {name: partial(streaming, name, scale, model) for name in PROVIDERS}
 
 
 def training(provider: str, initial: ColoDiff, dtype: torch.dtype, batch: tuple[Tensor, ...]) -> Call:
@@ -101,8 +137,7 @@ def training(provider: str, initial: ColoDiff, dtype: torch.dtype, batch: tuple[
     return graphed(step) if in_graph else step
 
 
-def build_training(scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device) -> Providers:
-    size = SETTINGS[scale][3]
+def build_training(size: int, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device) -> Providers:
     clean, noise = torch.randn(2, size, config.frames, config.channels, *config.latent_size, device=device)
     timesteps = torch.randint(TRAIN_STEPS, (size, config.frames), device=device)
     batch = clean, noise, timesteps, torch.randint(3, (size, 1), device=device)
@@ -112,20 +147,27 @@ def build_training(scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, dev
 
 def workloads(scale: Scale) -> Iterator[Workload]:
     preset, frames, steps, batch, sizes = SETTINGS[scale]
-    dtype = torch.float16 if scale == "gpu" else torch.float32
+    dtype, training_dtype = (torch.float16, torch.bfloat16) if scale == "gpu" else (torch.float32, torch.float32)
     for case, (width, height) in sizes.items():
-        config = configure(scale, width, height)
+        config, size = configure(scale, width, height), f"preset={preset} size={width}x{height} F={frames}"
+        shape, per_frame = f"{size} steps={steps} guidance=1", DECODER_FLOPS_PER_PIXEL * width * height
+        is_large = case == "colodiff_640x512"
+        for fp8 in (False, True) if is_large and not lacks_fp8() else (False,):
+            yield Workload(
+                case + "_fp8" * fp8, shape, dtype, "sample", partial(build_sampling, scale, config, dtype, fp8),
+                flops=steps * transformer_flops(config, fp8) + frames * per_frame,
+                graph=False, headline=True, tolerance=0.1 if fp8 else 1e-2,
+            )  # fmt: skip
+        if is_large:
+            new = frames - count_context_frames(config, frames, None)
+            yield Workload(
+                "colodiff_stream_640x512", f"{shape} new={new}", dtype, "sample",
+                partial(build_streaming, scale, config, dtype),
+                flops=steps * transformer_flops(config) + new * per_frame, graph=False, headline=True, tolerance=1e-2,
+            )  # fmt: skip
+        clips = 1 if is_large else batch
         yield Workload(
-            case, f"preset={preset} size={width}x{height} F={frames} steps={steps} guidance=1", dtype, "sample",
-            partial(build_sampling, scale, config, dtype),
-            flops=steps * transformer_flops(config) + DECODER_FLOPS_PER_PIXEL * frames * width * height,
-            graph=False, headline=True, tolerance=1e-2,
+            "train_colodiff" + "_640x512" * is_large, f"{size} B={clips}", training_dtype, "train",
+            partial(build_training, clips, config, training_dtype),
+            flops=3 * clips * transformer_flops(config), graph=False, headline=not is_large,
         )  # fmt: skip
-
-    width, height = sizes["colodiff_128"]
-    config, dtype = configure(scale, width, height), torch.bfloat16 if scale == "gpu" else torch.float32
-    yield Workload(
-        "train_colodiff", f"preset={preset} size={width}x{height} F={frames} B={batch}", dtype, "train",
-        partial(build_training, scale, config, dtype),
-        flops=3 * batch * transformer_flops(config), graph=False, headline=True,
-    )  # fmt: skip

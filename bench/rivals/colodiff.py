@@ -1,6 +1,6 @@
 """ColoDiff and its DDIM loop in idiomatic PyTorch, on the same weights: SDPA, with transposes for temporal blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,11 +16,40 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift
 
 
-class PlainBlock(nn.Module):
-    def __init__(self, block: Any, temporal: bool) -> None:
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 448
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+class PlainFp8Linear(nn.Module):
+    """Weights rounded once, and each token as it comes."""
+
+    weight: Tensor
+    scales: Tensor
+
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.qkv, self.proj, self.lam, self.heads = block.attn.qkv, block.attn.proj, block.attn.lam, block.attn.heads
-        self.mlp = nn.Sequential(block.mlp.fc1, nn.GELU("tanh"), block.mlp.fc2)
+        for name, tensor in zip(("weight", "scales"), round_rows(layer.weight.detach()), strict=True):
+            self.register_buffer(name, tensor)
+        self.bias = layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, scales = round_rows(x.flatten(0, -2))
+        if x.is_cuda:
+            operands = rows, self.weight.T, scales, self.scales.view(1, -1), self.bias
+            out = torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
+        else:  # a rehearsal
+            out = F.linear(rows.float() * scales, self.weight.float() * self.scales, self.bias)
+        return out.unflatten(0, x.shape[:-1])
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, block: Any, temporal: bool, fp8: bool) -> None:
+        super().__init__()
+        large = block.attn.qkv, block.mlp.fc1, block.mlp.fc2
+        self.qkv, fc1, fc2 = map(PlainFp8Linear, large) if fp8 else large
+        self.proj, self.lam, self.heads = block.attn.proj, block.attn.lam, block.attn.heads
+        self.mlp = nn.Sequential(fc1, nn.GELU("tanh"), fc2)
         self.temporal = temporal
 
     def forward(self, x: Tensor, modulation: Tensor, embed: Tensor) -> Tensor:
@@ -40,10 +69,10 @@ class PlainBlock(nn.Module):
 class PlainColoDiff(nn.Module):
     """Shares the parameters of a model with one attribute, at that model's own size."""
 
-    def __init__(self, model: ColoDiff, compiled: bool) -> None:
+    def __init__(self, model: ColoDiff, compiled: bool, fp8: bool = False) -> None:
         super().__init__()
         self.model: Any = model
-        self.blocks = nn.ModuleList(PlainBlock(block, index % 2 == 1) for index, block in enumerate(model.blocks))
+        self.blocks = nn.ModuleList(PlainBlock(block, i % 2 == 1, fp8) for i, block in enumerate(model.blocks))
         for block in self.blocks if compiled else ():
             block.compile(dynamic=False)
 
@@ -66,23 +95,23 @@ class PlainColoDiff(nn.Module):
 
 
 def graphed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` run plainly once, and from then on as a CUDA graph. Each replay overwrites the result before it."""
-    static: list[Tensor] = []
-    captured: list[Any] = []
-    calls = 0
+    """`function` run plainly once for each set of shapes, then as a CUDA graph. A replay overwrites the last result."""
+    seen: set[tuple[torch.Size, ...]] = set()
+    captured: dict[tuple[torch.Size, ...], tuple[list[Tensor], torch.cuda.CUDAGraph, Any]] = {}
 
     def replay(*inputs: Tensor) -> Any:
-        nonlocal calls
-        calls += 1
-        if calls == 1:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes not in seen:
+            seen.add(shapes)
             return function(*inputs)
-        if calls == 2:
-            static.extend(x.clone() for x in inputs)
-            captured.extend(capture(lambda: function(*static)))
+        if shapes not in captured:
+            copies = [x.clone() for x in inputs]
+            captured[shapes] = (copies, *capture(lambda: function(*copies)))
+        static, graph, result = captured[shapes]
         for own, given in zip(static, inputs, strict=True):
             own.copy_(given)
-        captured[0].replay()
-        return captured[1]
+        graph.replay()
+        return result
 
     return replay
 
@@ -95,3 +124,19 @@ def ddim(denoiser: Callable[..., Tensor], latents: Tensor, labels: Tensor, steps
         clean = (latents - (1 - signal[timestep]) ** 0.5 * noise) / signal[timestep] ** 0.5
         latents = following**0.5 * clean + (1 - following) ** 0.5 * noise
     return latents
+
+
+def windows(
+    denoiser: Callable[..., Tensor], noise: Callable[[], Tensor], labels: Tensor, steps: int, context_frames: int
+) -> Iterator[Tensor]:
+    """The new latents of each window after the first, whose context frames are given clean at timestep 0."""
+    window = ddim(denoiser, noise(), labels, steps)
+    is_new = torch.arange(window.shape[1], device=window.device) >= context_frames
+
+    def continuing(latents: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
+        latents = torch.cat([window[:, -context_frames:], latents[:, context_frames:]], 1)
+        return denoiser(latents, timesteps[:, None] * is_new, labels)
+
+    while True:
+        window = ddim(continuing, noise(), labels, steps)
+        yield window[:, context_frames:]

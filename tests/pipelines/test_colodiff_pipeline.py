@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import colofast
 from colofast.models import codec
+from colofast.pipelines import colodiff, colodiff_denoiser, decoding
 from colofast.pipelines.labels import label_indices
 from colofast.sampling import plan_steps
 from tests.checks import relative_error
@@ -55,6 +58,74 @@ def test_decoding_in_chunks_changes_nothing(pipe, monkeypatch):
     assert np.abs(sample(pipe).frames.astype(int) - whole).max() <= 1
 
 
+def test_modulation_is_one_product_for_all_steps_within_a_bound(pipe, monkeypatch):
+    sizes = []
+    pipe.model.modulation.register_forward_hook(lambda layer, inputs, out: sizes.append(out.shape[1]))
+    at_once = sample(pipe, num_inference_steps=10, guidance_scale=2).latents
+    monkeypatch.setattr(colodiff_denoiser, "MAX_MODULATION_VALUES", 4 * 2 * pipe.model.modulation.out_features)
+    assert relative_error(sample(pipe, num_inference_steps=10, guidance_scale=2).latents, at_once) < 1e-5
+    assert sizes == [10, 4, 4, 2]
+
+
+@pytest.mark.filterwarnings("ignore:this model was trained on")
+def test_only_products_attention_and_norms_touch_the_tokens(pipe, device):
+    class Writers(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            out = result[0] if isinstance(result, list | tuple) else result
+            if not func.is_view and out.ndim and out.shape[-1] in (32, 96, 128):  # the model's widths
+                names.append(func.overloadpacket.__name__)
+            return result
+
+    names = []
+    pipe.to(device).cuda_graphs = False
+    with pipe.sampling(), colofast.backend("triton"):
+        shape, steps = (1, 2, 4, 2, 2), plan_steps(2, prediction="v")  # not the size that it has codes for
+        denoiser = colodiff_denoiser.Denoiser(pipe, colodiff_denoiser.Workspace(), shape, [[0, 0]], steps, 1)
+        latents = denoiser.advance(torch.randn(shape, device=device), 0)
+        with Writers():
+            denoiser.advance(latents, 1)
+    assert names.count("modulated_norm") == 5
+    assert set(names) <= {"modulated_norm", "addmm", "_addmm_activation", "gelu_linear"}
+
+
+@pytest.mark.parametrize("sampler", ["ddim", "ancestral"])
+def test_many_clips_go_in_turn_and_each_is_started_before_the_last_is_waited_for(pipe, monkeypatch, sampler):
+    def three():
+        return sample(pipe, ["nbi", "polyp", None], generator=[seeded(n) for n in range(3)], sampler=sampler)
+
+    together, events, wait = three(), [], decoding.Decoding.frames
+    monkeypatch.setattr(colodiff, "BATCH_TOKENS", 2 * 3 * 6)
+    monkeypatch.setattr(decoding, "MAX_CHUNKS_IN_FLIGHT", 2)
+    monkeypatch.setattr(codec, "CHUNK_PIXELS_CPU", 32 * 48)
+    monkeypatch.setattr(decoding.Decoding, "frames", lambda own: events.append("wait") or wait(own))
+    pipe.model.register_forward_pre_hook(lambda _, inputs: events.append(len(inputs[0])))
+    in_turn = three()
+    assert events == [2, 2, 2, 1, 1, 1, "wait", "wait"]
+    assert relative_error(in_turn.latents, together.latents) < 1e-5
+    assert np.abs(in_turn.frames.astype(int) - together.frames).max() <= 1
+
+
+@pytest.mark.gpu
+def test_decoding_beside_the_next_clip_changes_nothing(pipe, monkeypatch):
+    pipe.to("cuda")
+    alone = np.concatenate([sample(pipe, seed=seed).frames for seed in range(20)])
+    monkeypatch.setattr(colodiff, "BATCH_TOKENS", 1)
+    assert np.array_equal(sample(pipe, generator=[seeded(seed) for seed in range(20)]).frames, alone)
+
+
+@pytest.mark.parametrize("part", ["model", "codec"])
+def test_running_out_of_memory_says_what_to_lower(pipe, part):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    with getattr(pipe, part).register_forward_hook(exhaust):
+        for run in lambda: sample(pipe), lambda: next(pipe.stream(num_inference_steps=1)):
+            with pytest.raises(torch.OutOfMemoryError, match=r"lower height and width, .* Tried to allocate 2 GiB"):
+                run()
+    assert sample(pipe).frames.any()
+
+
 def test_callback_sees_each_step_and_may_replace_the_latents(pipe):
     seen = []
 
@@ -64,6 +135,18 @@ def test_callback_sees_each_step_and_may_replace_the_latents(pipe):
 
     assert not sample(pipe, callback_on_step_end=callback).latents.any()
     assert seen == [(pipe, 0, 999), (pipe, 1, 500), (pipe, 2, 0)]
+
+
+def test_a_callback_that_changes_the_model_is_heeded_at_the_next_step(pipe):
+    def change(own, index, *_):
+        own.model.modulation.bias.data.neg_()
+
+    expected = start = torch.randn(1, 3, 4, 4, 6)
+    for step in plan_steps(2, prediction="v"):
+        expected = step.advance(expected, pipe.model(expected, torch.tensor([step.timestep])))
+        change(pipe, 0)
+    actual = sample(pipe, None, latents=start, num_inference_steps=2, callback_on_step_end=change).latents
+    assert relative_error(actual, expected) < 1e-5
 
 
 def test_another_size_runs_and_says_how_to_fine_tune(pipe):

@@ -19,8 +19,18 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from colofast.patching import autoencoder_rewrites as rewrites
+from colofast.patching.clip_cache import Derive, afresh
 from colofast.patching.guards import any_observed, is_plain
-from colofast.patching.pending import Pending, add_shortcut, call_layer, is_conv, run_conv, run_last_conv, run_norm
+from colofast.patching.pending import (
+    Pending,
+    add_biases,
+    add_shortcut,
+    call_layer,
+    is_conv,
+    run_conv,
+    run_last_conv,
+    run_norm,
+)
 from colofast.patching.swap import Patched
 
 __all__ = ["Decoder", "Encoder", "FusedDecoder", "FusedEncoder"]
@@ -61,15 +71,15 @@ def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) 
     h = Pending(x, bias, residual)
     steps: list[tuple[Callable[[Any, Pending], Pending], nn.Module | None]]
     if is_plain(block, UNetMidBlock2D):
-        steps = [(_resnet, block.resnets[0])]
+        steps = [(run_resnet, block.resnets[0])]
         for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
-            steps += [(_attention, attention), (_resnet, resnet)]
+            steps += [(run_attention, attention), (run_resnet, resnet)]
     elif is_plain(block, UpDecoderBlock2D):
-        steps = [(_resnet, layer) for layer in block.resnets]
-        steps += [(_upsample, layer) for layer in block.upsamplers or ()]
+        steps = [(run_resnet, layer) for layer in block.resnets]
+        steps += [(run_upsample, layer) for layer in block.upsamplers or ()]
     elif is_plain(block, DownEncoderBlock2D):
-        steps = [(_resnet, layer) for layer in block.resnets]
-        steps += [(_downsample, layer) for layer in block.downsamplers or ()]
+        steps = [(run_resnet, layer) for layer in block.resnets]
+        steps += [(run_downsample, layer) for layer in block.downsamplers or ()]
     else:
         return call_layer(block, h)
     for step, layer in steps:
@@ -78,17 +88,18 @@ def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) 
     return h
 
 
-def _resnet(block: Any, h: Pending) -> Pending:
+def run_resnet(block: Any, h: Pending, time: Tensor | None = None, derive: Derive = afresh) -> Pending:
+    """`time` is a UNet's projected time embedding, (N, C). Give it only for a block known to be the stock one."""
     if not is_plain(block, ResnetBlock2D) or block.up or block.down or block.output_scale_factor != 1:
         return call_layer(block, h, None)
     skip, x = run_norm(block.norm1, h, block.nonlinearity)
-    h = run_conv(block.conv1, x)
+    h = run_conv(block.conv1, x, derive)
     del x  # the largest activations are alive here; the next norm can have this one's memory
-    _, x = run_norm(block.norm2, h, block.nonlinearity)
-    return add_shortcut(block.conv2, call_layer(block.dropout, Pending(x)).x, block.conv_shortcut, skip)
+    _, x = run_norm(block.norm2, Pending(h.x, add_biases(h.bias, time)), block.nonlinearity)
+    return add_shortcut(block.conv2, call_layer(block.dropout, Pending(x)).x, block.conv_shortcut, skip, derive)
 
 
-def _attention(attn: Any, h: Pending) -> Pending:
+def run_attention(attn: Any, h: Pending) -> Pending:
     if not (
         is_plain(attn, Attention)
         and type(attn.processor) is AttnProcessor2_0
@@ -108,7 +119,7 @@ def _attention(attn: Any, h: Pending) -> Pending:
     return Pending(tokens.transpose(1, 2).unflatten(2, x.shape[2:]), skip.bias, skip.x)
 
 
-def _upsample(layer: Any, h: Pending) -> Pending:
+def run_upsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:
     if not (
         is_plain(layer, Upsample2D)
         and layer.interpolate
@@ -116,10 +127,10 @@ def _upsample(layer: Any, h: Pending) -> Pending:
         and is_conv(getattr(layer, "conv", None), 3)
     ):
         return call_layer(layer, h)
-    return Pending(rewrites.upsample_conv(h.total(), layer.conv.weight), layer.conv.bias)
+    return Pending(rewrites.upsample_conv(h.total(), layer.conv.weight, derive), layer.conv.bias)
 
 
-def _downsample(layer: Any, h: Pending) -> Pending:
-    if not (is_plain(layer, Downsample2D) and layer.use_conv and layer.padding == 0 and layer.norm is None):
+def run_downsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:
+    if not (is_plain(layer, Downsample2D) and layer.use_conv and layer.norm is None):
         return call_layer(layer, h)
-    return run_conv(layer.conv, F.pad(h.total(), (0, 1, 0, 1)))
+    return run_conv(layer.conv, h.total() if layer.padding else F.pad(h.total(), (0, 1, 0, 1)), derive)

@@ -5,21 +5,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.backend import capability
+from colofast.patching.clip_cache import Derive, afresh
 
 _FLASH_HEAD_DIM = 256  # the widest head that SDPA's flash and cuDNN kernels take
 _QUERY_BLOCK = 8192  # keeps the scores about as large as the decoder's last activations, at any image size
 
 
-def upsample_conv(x: Tensor, weight: Tensor) -> Tensor:
+def upsample_conv(x: Tensor, weight: Tensor, derive: Derive = afresh) -> Tensor:
     """Nearest 2x, then a padded 3x3 convolution, in 4/9 of the multiplications and without the enlarged input.
 
     Each input pixel stands for a 2x2 square, so it reaches a 4x4 square of the output through the sum of four shifted
     copies of the kernel. That is a stride-2 transposed convolution.
     """
+    return F.conv_transpose2d(x, derive(_spread, weight), stride=2, padding=1)
+
+
+def _spread(weight: Tensor) -> Tensor:
     flipped = weight.transpose(0, 1).contiguous(memory_format=torch.channels_last).flip(2, 3)
     # Padded apart: CUDA's pooling has a wrong gradient for channels-last input with padding (pytorch#188344).
-    spread = F.avg_pool2d(F.pad(flipped, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)  # (in, out, 4, 4)
-    return F.conv_transpose2d(x, spread, stride=2, padding=1)
+    return F.avg_pool2d(F.pad(flipped, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)  # (in, out, 4, 4)
 
 
 def narrow_conv(x: Tensor, weight: Tensor) -> Tensor:

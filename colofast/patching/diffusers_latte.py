@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GEGLU, GELU, ApproximateGELU, SwiGLU
 from diffusers.models.attention import BasicTransformerBlock, FeedForward
-from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from diffusers.models.attention_processor import Attention
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.latte_transformer_3d import LatteTransformer3DModel
 from torch import Tensor, nn
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from colofast import ops
 from colofast.nn.mlp import is_plain_linear
 from colofast.patching import video_blocks
+from colofast.patching.diffusers_checks import attention_objection, foreign_forward
 from colofast.patching.guards import is_plain
-from colofast.patching.recognise import other_arguments
-from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
+from colofast.patching.swap import Decision, Leave, Patched, Swap
 from colofast.patching.video_blocks import TakesFrames, ignores_layout, is_idle, takes_frames
 
 _PER_TOKEN = (FeedForward, GELU, GEGLU, ApproximateGELU, SwiGLU)
@@ -33,7 +33,7 @@ class FusedAttention(TakesFrames):
     heads: int
 
     def takes_frames(self) -> bool:
-        return _attention_objection(self) is None
+        return attention_objection(self) is None
 
     def forward(
         self,
@@ -180,15 +180,6 @@ class FusedModel(Patched):
         return block(*args)
 
 
-def _attention_objection(attn: Any) -> str | None:
-    if type(attn.processor) is not AttnProcessor2_0:
-        return f"it has its own processor, {type(attn.processor).__name__}"
-    norms = (attn.spatial_norm, attn.group_norm, attn.norm_cross, attn.norm_q, attn.norm_k)
-    if any(norm is not None for norm in norms) or attn.residual_connection or attn.rescale_output_factor != 1:
-        return "it has a norm, a residual or a rescaling of its own"
-    return None
-
-
 def _feed_forward_objection(ff: Any) -> str | None:
     act = ff.net[0]
     return None if type(act) is GELU and act.approximate == "tanh" else "its activation is not a tanh GELU"
@@ -201,31 +192,24 @@ def _block_objection(block: Any) -> str | None:
 
 
 _LAYERS = (
-    (Attention, FusedAttention, "fused attention", _attention_objection),
+    (Attention, FusedAttention, "fused attention", attention_objection),
     (FeedForward, FusedFeedForward, video_blocks.MLP_GAIN, _feed_forward_objection),
     (BasicTransformerBlock, FusedBlock, video_blocks.BLOCK_GAIN, _block_objection),
 )
-
-
-def _foreign_forward(module: nn.Module, stock: type[nn.Module], mixin: type[Patched]) -> str | None:
-    forward = original_class(module).forward
-    if forward is not stock.forward or forward.__module__ != stock.__module__:
-        return "its class has a forward that is not diffusers' own"
-    return other_arguments(module, mixin)
 
 
 def _plan_layers(blocks: nn.Module) -> Iterator[Decision]:
     for module in blocks.modules():
         for stock, mixin, gain, objection in _LAYERS:
             if isinstance(module, stock):
-                reason = _foreign_forward(module, stock, mixin) or objection(module)
+                reason = foreign_forward(module, stock, mixin) or objection(module)
                 yield Leave(module, reason) if reason else Swap(module, mixin, gain)
 
 
 def plan(model: Any) -> Iterator[Decision]:
     temporal = list(_plan_layers(model.temporal_transformer_blocks))
     yield from (*_plan_layers(model.transformer_blocks), *temporal)
-    if reason := _foreign_forward(model, LatteTransformer3DModel, FusedModel):
+    if reason := foreign_forward(model, LatteTransformer3DModel, FusedModel):
         yield Leave(model, f"{reason}, so the transposes stay")
     elif any(isinstance(decision, Leave) and not isinstance(decision.module, FeedForward) for decision in temporal):
         yield Leave(model, video_blocks.BLOCKS_LEFT)

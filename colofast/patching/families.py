@@ -8,6 +8,12 @@ from colofast.patching import autoencoder, kan, latte
 from colofast.patching.swap import Decision, Family
 
 _DIFFUSERS_LATTE = "diffusers.models.transformers.latte_transformer_3d"
+_SVD = (
+    "UNetSpatioTemporalConditionModel",
+    "TemporalDecoder",
+    "SpatioTemporalResBlock",
+    "TransformerSpatioTemporalModel",
+)
 
 
 def _plan_diffusers_latte(module: nn.Module) -> Iterator[Decision]:
@@ -17,9 +23,17 @@ def _plan_diffusers_latte(module: nn.Module) -> Iterator[Decision]:
         yield from diffusers_latte.plan(module)
 
 
+def _plan_svd(module: nn.Module) -> Iterator[Decision]:
+    if any(cls.__name__ in _SVD and cls.__module__.startswith("diffusers.") for cls in type(module).__mro__):
+        from colofast.patching import svd_plan
+
+        yield from svd_plan.plan(module)
+
+
 FAMILIES: list[Family] = [
     autoencoder.plan,
     kan.plan,
     latte.plan,
     _plan_diffusers_latte,
+    _plan_svd,
 ]

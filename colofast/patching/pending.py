@@ -5,11 +5,14 @@ Each asks, on every call, whether its layer is still the stock one. One with an 
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.ops.backend import compute_dtype
 from colofast.patching import autoencoder_rewrites as rewrites
+from colofast.patching.clip_cache import Derive, afresh
 from colofast.patching.guards import any_observed, is_plain
 
 _NARROW = 4  # output channels up to which a convolution is better done as a matrix product
@@ -24,7 +27,7 @@ class Pending(NamedTuple):
 
     def total(self) -> Tensor:
         if self.residual is None:
-            return self.x if self.bias is None else self.x + self.bias.to(self.x.dtype)[:, None, None]
+            return self.x if self.bias is None else self.x + self.bias.to(self.x.dtype)[..., None, None]
         return self.x + self.residual if self.bias is None else ops.residual_add(self.x, self.residual, self.bias)
 
 
@@ -45,9 +48,10 @@ def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tupl
     return h, x if silu or activation is None else call_layer(activation, Pending(x)).x
 
 
-def run_conv(conv: Any, x: Tensor) -> Pending:
+def run_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
     if is_plain(conv, nn.Conv2d):
-        return Pending(conv._conv_forward(x, conv.weight, None), conv.bias)  # cuDNN would add the bias in its own pass
+        weight = derive(channels_last, conv.weight, compute_dtype(conv.weight))
+        return Pending(conv._conv_forward(x, weight, None), conv.bias)  # cuDNN would add the bias in its own pass
     return call_layer(conv, Pending(x))
 
 
@@ -58,16 +62,21 @@ def run_last_conv(conv: Any, x: Tensor) -> Tensor:
     return h.total().contiguous()
 
 
-def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending) -> Pending:
+def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending, derive: Derive = afresh) -> Pending:
     """The end of a residual block: `conv(x) + shortcut(skip)`, where no shortcut is the identity."""
-    h = run_conv(conv, x)
+    h = run_conv(conv, x, derive)
     if is_conv(shortcut, 1) and is_plain(conv, nn.Conv2d):  # no one else holds h.x, so it may be overwritten
         carried = None if skip.bias is None else F.linear(skip.bias.to(shortcut.weight), shortcut.weight.flatten(1))
         x = rewrites.add_pointwise_conv_(h.x, skip.x, shortcut.weight)
-        return Pending(x, _add(h.bias, _add(shortcut.bias, carried)))
+        return Pending(x, derive(add_biases, h.bias, shortcut.bias, carried))
     if shortcut is not None:
         skip = run_conv(shortcut, skip.total())
-    return Pending(h.x, _add(h.bias, skip.bias), skip.x)
+    return Pending(h.x, derive(add_biases, h.bias, skip.bias), skip.x)
+
+
+def channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The cast and the change of layout in one pass, or in none."""
+    return x.to(dtype, memory_format=torch.channels_last)
 
 
 def call_layer(layer: nn.Module, h: Pending, *args: Any) -> Pending:
@@ -86,5 +95,7 @@ def is_conv(conv: Any, size: int) -> bool:
     )
 
 
-def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return first if second is None else second if first is None else first + second
+def add_biases(*biases: Tensor | None) -> Tensor | None:
+    """The sum of those that are there."""
+    present = [bias for bias in biases if bias is not None]
+    return sum(present[1:], present[0]) if present else None

@@ -116,7 +116,22 @@ def diffusers_latte(*, batch=2, frames=3, size=(4, 8), **config):
     return Subject(model, args)
 
 
-FAMILIES = [kan, latte, endora, diffusers_latte]
+def svd(*, batch=2, frames=3, size=(3, 4), tokens=1, **config):
+    from bench.rivals.svd import random_unet  # imports diffusers, which the other subjects do without
+
+    model = random_unet(small=True, **config).requires_grad_()
+    torch.manual_seed(0)
+    args = torch.randn(batch, frames, 8, *size), torch.randn(batch), torch.randn(batch, tokens, 32)
+    return Subject(model, (*args, torch.rand(batch, 3)))
+
+
+def shallow_svd(**options):
+    """One level, with a transformer in the mid block alone."""
+    blocks = {"down_block_types": ("DownBlockSpatioTemporal",), "up_block_types": ("UpBlockSpatioTemporal",)}
+    return svd(**blocks, block_out_channels=(64,), num_attention_heads=(2,), **options)
+
+
+FAMILIES = [kan, latte, endora, diffusers_latte, shallow_svd]
 
 
 def calls(monkeypatch, op):

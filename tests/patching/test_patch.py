@@ -17,7 +17,16 @@ from torch.nn.utils import parametrize
 
 import colofast
 from colofast.patching.swap import Patched
-from tests.patching.subjects import FAMILIES, ResearchKAN, assert_same, diffusers_latte, kan, latte, reasons
+from tests.patching.subjects import (
+    FAMILIES,
+    ResearchKAN,
+    assert_same,
+    diffusers_latte,
+    kan,
+    latte,
+    reasons,
+    shallow_svd,
+)
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -106,7 +115,7 @@ def test_casts_loads_and_silent_writes_take_effect(family):
     assert_same(twin.to("cpu", torch.float64), plain.to("cpu", torch.float64))
 
 
-@pytest.mark.parametrize("family", [kan, latte, diffusers_latte])
+@pytest.mark.parametrize("family", [kan, latte, diffusers_latte, shallow_svd])
 def test_compiles_as_one_graph(family):
     plain = family()
     twin = plain.patched()
@@ -114,7 +123,7 @@ def test_compiles_as_one_graph(family):
     assert_same(twin.using(torch.compile(twin.model, fullgraph=True, backend="aot_eager")), plain)
 
 
-@pytest.mark.parametrize("family", [kan, latte])
+@pytest.mark.parametrize("family", [kan, latte, shallow_svd])
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_activation_checkpointing(family, patch_first):
     plain = family()

@@ -21,6 +21,7 @@ from colofast.cli.generate_dataset import (
 from colofast.cli.long_clips import needs_stream, stream_clips
 from colofast.cli.options import (
     Device,
+    Fp8,
     Labels,
     Overwrite,
     Precision,
@@ -107,7 +108,7 @@ def generate(
     fps: Annotated[float | None, typer.Option(help="Frames per second. [default: as trained]")] = None,
     device: Device = None,
     precision: Annotated[Precision | None, typer.Option(help="[default: half on a GPU, fp32 on a CPU]")] = None,
-    fp8: Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")] = False,
+    fp8: Fp8 = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:

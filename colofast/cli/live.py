@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from colofast.cli.options import Device, Labels, Precision, parse_device, parse_labels, parse_precision, parse_size
+from colofast.cli.options import Device, Fp8, Labels, Precision, parse_device, parse_labels, parse_precision, parse_size
 from colofast.cli.terminal import say
 from colofast.live.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from colofast.live.settings import LIMITS, Settings
@@ -34,6 +34,7 @@ def live(
     port: Annotated[int, typer.Option(help="0 takes any free one.")] = DEFAULT_PORT,
     device: Device = None,
     precision: Annotated[Precision | None, typer.Option(help="[default: fp16 on a GPU, fp32 on a CPU]")] = None,
+    fp8: Fp8 = False,
 ) -> None:
     """Watch and steer endless synthetic video in a browser."""
     height, width = (None, None) if size is None else parse_size(size)
@@ -44,7 +45,7 @@ def live(
         from colofast.live.view import LiveView
         from colofast.pipelines import ColoDiffPipeline, load
 
-        pipe = load(model, device=parse_device(device), dtype=parse_precision(precision))
+        pipe = load(model, parse_device(device), parse_precision(precision), fp8=fp8)
         if not isinstance(pipe, ColoDiffPipeline):
             raise ValueError(f"{model} is not a ColoDiff, and only those stream; `colofast generate` makes its clips")
         settings = replace(settings, label=parse_labels(label or [], pipe.model.config.attributes))

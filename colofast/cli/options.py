@@ -15,6 +15,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU where there is one]")]
+Fp8 = Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")]
 Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALUE; repeat it for each attribute.")]
 # How `prepare` and `train` read recordings.
 Crop = Annotated[

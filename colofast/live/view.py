@@ -44,7 +44,7 @@ class LiveView:
         self._source = WindowSource(pipe, self._broadcast.order, height, width, window_frames)
         size, dtype = f"{self._source.width}×{self._source.height}", str(pipe.dtype).removeprefix("torch.")
         model = {
-            "description": f"{name} · {size} · {pipe.device} · {dtype}",
+            "description": f"{name} · {size} · {pipe.device} · {dtype}" + " with fp8" * pipe.fp8,
             "attributes": [{"name": attribute, "values": values} for attribute, values in attributes.items()],
             "limits": LIMITS,
         }

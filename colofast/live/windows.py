@@ -16,6 +16,10 @@ from colofast.pipelines.decoding import overlaps
 class WindowSource:
     """A new seed starts a new scene, as it would in `generate`. Any other change carries the scene on."""
 
+    _order: Order  # that the stream was last given
+    _revisions: dict[int, int]  # the stream's -> the order's
+    _last_asked: float | None  # None until the stream's first window
+
     def __init__(
         self,
         pipe: ColoDiffPipeline,
@@ -24,20 +28,20 @@ class WindowSource:
         width: int | None = None,
         window_frames: int | None = None,
     ) -> None:
-        config, scale = pipe.model.config, pipe.codec.downscale
-        self.height = config.latent_size[0] * scale if height is None else height
-        self.width = config.latent_size[1] * scale if width is None else width
+        config = pipe.model.config
         self._window_frames = max(config.frames, 2) if window_frames is None else window_frames
         self._context_frames = count_context_frames(config, self._window_frames, None)
         self._overlaps = overlaps(pipe.device)
         self._open = partial(
             pipe.stream,
-            height=self.height,
-            width=self.width,
+            height=height,
+            width=width,
             window_frames=self._window_frames,
             context_frames=self._context_frames,
         )
-        self._stream: Stream | None = self._start(first)  # this checks the sizes, and generates nothing
+        stream = self._start(first)  # this checks the sizes, and generates nothing
+        self.height, self.width = stream.height, stream.width
+        self._stream: Stream | None = stream
 
     def make(self, order: Order) -> Window:
         """The next window. If it raises, the one after starts a new scene."""
@@ -72,8 +76,8 @@ class WindowSource:
 
     def _start(self, order: Order) -> Stream:
         settings, self._order = order.settings, order
-        self._revisions = {0: order.revision}  # the stream's -> the order's
-        self._last_asked: float | None = None
+        self._revisions = {0: order.revision}
+        self._last_asked = None
         return self._open(
             label=settings.label,
             num_inference_steps=settings.steps,

@@ -30,7 +30,8 @@ class FromDepth:
         config = pipe.model.config
         frames, size = pipe.clip_size(sampling.get("num_frames"), sampling.get("height"), sampling.get("width"), None)
         self._frames, self._dataset, self._inverse = frames or config.frames, dataset, inverse_depth
-        self._pipe, self._sampling = pipe, sampling | {"num_frames": self._frames}
+        self._pipe = pipe
+        self._sampling: dict[str, Any] = sampling | {"num_frames": self._frames}
 
         interval = dataset.fps / pipe.fps  # a whole number, if the model was trained on these clips
         interval = max(round(interval), 1) if abs(interval - round(interval)) < 0.01 else 1

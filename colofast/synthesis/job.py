@@ -63,6 +63,10 @@ def generate_dataset(
         raise ValueError(f"the batch size must be from 1 to {MAX_BATCH_SIZE}, not {batch_size}")
     if balance == (per_class is not None) or (balance and source is None):
         raise ValueError("give either a number of clips for each class (--per-class), or a dataset to --balance")
+    if source and folder.path.resolve().is_relative_to(source.root.resolve()):
+        raise ValueError(
+            f"{output} lies inside {source.root}, where its clips would pass for real; name another folder"
+        )
 
     lineage, attributes = trace_lineage(model), label_attributes(pipe, source)
     maker = maker_for(pipe, source, **sampling)
@@ -102,7 +106,7 @@ def generate_dataset(
             round_of_batches = waiting[turn * processes.num_processes : (turn + 1) * processes.num_processes]
             advance("", items=sum(map(len, round_of_batches)))
 
-    _in_main_process(lambda: folder.is_finished or _finish(folder, catalogue, fps, lineage, bool(sources)))
+    _in_main_process(partial(_finish, folder, catalogue, fps, lineage, bool(sources)))
     return plan
 
 
@@ -141,6 +145,8 @@ def _write(
 
 
 def _finish(folder: SyntheticFolder, catalogue: Catalogue, fps: float, lineage: Lineage, shows_sources: bool) -> None:
+    if folder.is_finished:  # its tables may have been edited since
+        return
     plan, groups = catalogue.plan, set(lineage.training_groups)
     if shows_sources:
         groups |= {template.source.group for template in plan.templates() if template.source}

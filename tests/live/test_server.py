@@ -5,21 +5,17 @@ import gc
 import io
 import json
 from contextlib import asynccontextmanager
-from itertools import islice
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 aiohttp = pytest.importorskip("aiohttp")
 
-from colofast.live import server, windows  # noqa: E402
-from colofast.live.broadcast import Order  # noqa: E402
+from colofast.live import server  # noqa: E402
 from colofast.live.playback import Window  # noqa: E402
-from colofast.live.settings import Settings  # noqa: E402
 from colofast.live.viewer import MAX_UNRECEIVED, Viewer  # noqa: E402
-from colofast.pipelines import colodiff_windows  # noqa: E402
+from tests.live.test_windows import stream_frames  # noqa: E402
 
 
 def run(conversation):
@@ -64,11 +60,6 @@ async def get(url, **headers):
         return response.status, response.headers
 
 
-def stream_frames(pipe, count, seed=0, **options):
-    with pipe.stream(generator=torch.Generator().manual_seed(seed), num_inference_steps=2, **options) as stream:
-        return np.stack(list(islice(stream, count)))
-
-
 def test_a_tab_is_sent_the_streams_own_frames(pipe, serve):
     async def watch(address):
         async with open_tab(address) as tab:
@@ -91,30 +82,6 @@ def test_large_frames_are_sent_as_jpeg(serve, monkeypatch):
     monkeypatch.setattr("colofast.live.broadcast._LOSSLESS_PIXELS", 8 * 8)
     image = run(watch(serve(size=16)))
     assert (image.format, image.size) == ("JPEG", (16, 16))
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("change", [{"steps": 3}, {"guidance": 3}, {"label": {"finding": "normal"}}])
-def test_a_windows_revision_says_when_a_change_took_effect(pipe, monkeypatch, change, overlap):
-    for module in windows, colodiff_windows:  # as on a GPU, which works a window ahead
-        monkeypatch.setattr(module, "overlaps", lambda device: overlap)
-    first = Order(Settings({"finding": "polyp"}, steps=2), 3)
-    second = Order(first.settings.changed(change, pipe.model.config.attributes), 7)
-    source = windows.WindowSource(pipe, first)
-    made = [source.make(order) for order in (first, second, second)]
-    unchanged = np.split(stream_frames(pipe, 8, label="polyp"), [4, 6])
-    assert [window.revision for window in made] == [3, 3 if overlap else 7, 7]
-    assert [np.array_equal(w.frames, same) for w, same in zip(made, unchanged, strict=True)] == [True, overlap, False]
-    assert (made[1].started == made[0].started) == overlap
-
-
-def test_a_new_seed_starts_that_seeds_scene(pipe):
-    first = Order(Settings(steps=2))
-    source = windows.WindowSource(pipe, first)
-    source.make(first)
-    window = source.make(Order(Settings(steps=2, seed=9), 1))
-    np.testing.assert_array_equal(window.frames, stream_frames(pipe, 4, seed=9))
-    assert window.revision == 1
 
 
 def test_frozen_and_closed_tabs_neither_stall_generation_nor_hold_frames(serve):

@@ -179,6 +179,7 @@ def test_only_a_few_batches_are_ever_held():
         ("-o out -m other", r"other settings \(weights and precision\)"),
         ("-o out --overwrite --size 7x7", "multiples of 2"),
         ("-o real --overwrite", "holds files that `generate` did not write"),
+        ("-o real/new --source real", "would pass for real"),
         ("-o new --steps 5000", "from 1 to 1000"),
         ("-o new --frames 5000", "from 1 to 256 frames"),
         ("-o new --per-class 99999999999", "from 1 to 1,000,000 clips"),

@@ -115,10 +115,10 @@ def train_depthpilot(
         records = np.stack([encoded.read(0, config.frames) for _, encoded in chosen])
         pipe = DepthPilotPipeline(model, codec.to(session.device), encoder.to(session.device), session.fps)
         pipe.cuda_graphs = False
-        first_frames = codec.decode(torch.from_numpy(records["posterior"][:, 0, 0].astype(np.float32)))
+        first_latents = torch.from_numpy(records["posterior"][:, 0, 0].astype(np.float32))
         result = pipe(
             records["depth"] if config.pda else None,
-            first_frames,
+            [codec.decode(latent)[0] for latent in first_latents.split(1)],
             num_inference_steps=_PREVIEW_STEPS,
             generator=torch.Generator().manual_seed(0),
             progress=False,

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from colofast.pipelines.colodiff import ColoDiffPipeline
 
 UNTRAINED_CONTEXT_FRAMES = 4
+MAX_RELABEL_STEPS = 5  # of two clips each. On the demo model, ten look no different.
 
 
 def continues_clips(config: ColoDiffConfig) -> bool:
@@ -88,7 +89,7 @@ class _Continuation:
         Each step denoises the window under the old label, and the window plus the edit so far under the new one, with
         the same noise. Their difference is the next edit, so what the labels agree on, such as the geometry, stays.
         """
-        steps = plan_steps(len(settings.steps), "ddim", self._pipe.model.config.prediction)
+        steps = plan_steps(min(len(settings.steps), MAX_RELABEL_STEPS), "ddim", self._pipe.model.config.prediction)
         labels = [old_labels, settings.labels]
         denoiser = Denoiser(self._pipe, self._workspace, (2, *window.shape[1:]), labels, steps, settings.guidance_scale)
         noise, edit = draw_noise(window.shape, settings.generator, window.device), torch.zeros_like(window)

@@ -6,7 +6,7 @@ from colofast.cli import main
 from colofast.data import read_frames
 from colofast.data.writing import contact_sheet, save_streams
 from colofast.pipelines.stream import Stream
-from tests.pipelines.test_stream import pixel_pipe, seeded, start, take
+from tests.pipelines.streams import pixel_pipe, seeded, start, take
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import copy
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import colofast
 from colofast.models import colodiff_fp8
 from colofast.ops import fp8
 from tests import checks
-from tests.pipelines.test_stream import pixel_pipe, seeded, start
+from tests.pipelines.streams import pixel_pipe, seeded, start, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:a CPU only imitates fp8")
 
@@ -67,9 +66,9 @@ def test_derived_weights_are_never_stale(fp8_device, graph_device):
 
 def test_a_stream_takes_it():
     pipe = pixel_pipe()
-    exact = np.stack(list(islice(start(pipe), 10))).astype(int)
+    exact = take(start(pipe), 10).astype(int)
     pipe.fp8 = True
-    assert 0 < np.abs(np.stack(list(islice(start(pipe), 10))) - exact).mean() < 3
+    assert 0 < np.abs(take(start(pipe), 10) - exact).mean() < 3
 
 
 def test_load_takes_it_and_a_cpu_says_that_it_imitates(tmp_path):

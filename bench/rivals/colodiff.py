@@ -47,7 +47,7 @@ class PlainBlock(nn.Module):
     def __init__(self, block: Any, temporal: bool, fp8: bool) -> None:
         super().__init__()
         large = block.attn.qkv, block.mlp.fc1, block.mlp.fc2
-        self.qkv, fc1, fc2 = map(PlainFp8Linear, large) if fp8 else large
+        self.qkv, fc1, fc2 = [PlainFp8Linear(layer) if fp8 else layer for layer in large]
         self.proj, self.lam, self.heads = block.attn.proj, block.attn.lam, block.attn.heads
         self.mlp = nn.Sequential(fc1, nn.GELU("tanh"), fc2)
         self.temporal = temporal

@@ -26,7 +26,9 @@ NO_PROOF = (
 # Re-encoded and blurred copies lie well below this distance, and unrelated frames well above. Without it, one
 # recording that is filed under two patients would pull the threshold to zero, and no copy would be flagged.
 DUPLICATE = 0.15
-# A fresh clip is closer than n controls by chance once in n + 1 times, or twice where they are each other's nearest.
+# The nearest of a few controls overstates how near another patient can come: with no margin, 100 controls leave a new
+# patient's clip a 2% chance of a flag, and 20 leave it 9%.
+_MARGIN = 0.85
 _ENOUGH_CONTROLS = 200
 
 
@@ -109,8 +111,8 @@ def check_copies(
     for query, (similarity, frame, number, real_frame) in zip(queries, search.best(), strict=True):
         nearest, distance = real.clips[number].video, min(max(1 - similarity, 0.0), 1.0)
         found.append(Match(query.video, frame, nearest, real_frame, nearest not in trained_on, distance))
-    threshold = min((match.distance for match in found[count:] if DUPLICATE <= match.distance < 1), default=DUPLICATE)
-    return CopyCheck(threshold, found[:count], found[count:], unchecked)
+    nearest_control = min((match.distance for match in found[count:] if DUPLICATE <= match.distance < 1), default=0.0)
+    return CopyCheck(max(_MARGIN * nearest_control, DUPLICATE), found[:count], found[count:], unchecked)
 
 
 def _readable(dataset: Dataset, video: str, damaged: list[str]) -> Iterator[np.ndarray]:

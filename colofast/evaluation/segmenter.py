@@ -12,6 +12,7 @@ from colofast.evaluation.learning import Arrays, flipped, optimise, seeded, shuf
 
 CONFIDENCE = 0.95  # FixMatch's threshold for a pseudo-label
 _LEVELS = 4
+_START_LOGIT = -2.0  # foreground is rare; from even odds, a short run spends its steps on learning that
 _JITTER, _CUTOUT = 0.4, 0.4
 
 
@@ -31,6 +32,7 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(_convolutions(narrow, wide) for narrow, wide in pairwise(widths))
         self.up = nn.ModuleList(_convolutions(wide + narrow, narrow) for wide, narrow in pairwise(widths[::-1]))
         self.head = nn.Conv2d(width, 1, 1)
+        nn.init.constant_(self.head.get_parameter("bias"), _START_LOGIT)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """(B, 3, H, W) to foreground logits (B, H, W)."""

@@ -21,7 +21,7 @@ from torch import Tensor
 from colofast.kernels.decode_attention import decode_attention, load_merged
 from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
 from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Plan, Route, await_inputs, overlap_options, size_key
-from colofast.kernels.launch import Config, describe, dot_precision, launch, tuned
+from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch, tuned
 
 
 @triton.jit
@@ -112,6 +112,7 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
         # A thread takes 8 elements of each of the tile's rows. GPT-B's matrices make 192 to 2,048 programs.
         block = triton.next_power_of_2(k)
         tiles = {"BLOCK_R": min(triton.next_power_of_2(rows), MOST_MATVEC_ROWS), "BLOCK_K": block}
+        tiles |= ALL_REGISTERS if rows > 1 else {}  # one row stays lean, to share an SM with the next kernel
         tiles |= {"BLOCK_N": 8 if n >= 16 * gpu.multiprocessors else 4, "num_warps": min(max(block // 256, 1), 8)}
     else:
         # Each tile of rows reads the matrix again from L2, and each tile of columns reads x: as wide as fills the GPU.

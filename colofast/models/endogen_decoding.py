@@ -60,11 +60,14 @@ class Decoder(nn.Module):
         self.register_buffer("last_logits", last_logits)
         weights = [_layer_weights(layer) if _is_stock(layer) else None for layer in model.layers]
         self._layers: list[Any] = list(zip(model.layers, weights, cache, strict=True))
-        self._stock_head = _is_stock(model.norm) and _is_stock(model.output)
+        self._head = (
+            (model.norm.weight, model.output.weight) if all(map(_is_stock, (model.norm, model.output))) else None
+        )
+        self._rope, self._eps = model.rope, model.config.norm_eps
 
     def logits(self, x: Tensor, position: Position) -> Tensor:
         """What follows the embeddings `x` (rows, width), which stand at `position`. Overwrites `x`."""
-        model, rope, eps = self.model, self.model.rope, self.model.config.norm_eps
+        model, rope, eps = self.model, self._rope, self._eps
         for layer, weights, cache in self._layers:
             if weights is not None:
                 decode_layer_(x, weights, rope, cache, position, eps, settled=True)
@@ -73,8 +76,8 @@ class Decoder(nn.Module):
                 cached_attention(layer.attention.wqkv(layer.attention_norm(x)[1]), rope, cache, position)
             )
             x += layer.feed_forward(layer.ffn_norm(x)[1])
-        if self._stock_head:
-            return decode_logits(x, model.norm.weight, model.output.weight, eps, settled=True)
+        if self._head is not None:
+            return decode_logits(x, *self._head, eps, settled=True)
         return model.output(model.norm(x)[1])
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -120,6 +123,7 @@ def _take_workspace(model: "EndoGen", sampling: TokenSampling, rows: int) -> _Wo
     return _Workspace(key, cache, cache.new_empty((rows, model.config.vocab_size), dtype=torch.float32))
 
 
+@torch.inference_mode()
 def _runs(decoder: Decoder, run: Callable[..., Tensor], x: Tensor, noise: Tensor) -> Iterator[Tensor]:
     """Runs of equal length, so that one graph serves them all."""
     length = noise.shape[1]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, choose, current_backend, triton_obstacle
 
 if HAS_TRITON:
     from colofast.kernels.decode_attention import decode_attention
@@ -35,12 +35,14 @@ class LayerWeights(NamedTuple):
 
 
 def _on_triton(op: str, x: Tensor, *others: Tensor, head_dim: int = 0) -> bool:
+    if not x.is_cuda and current_backend() != "triton":  # spares a CPU the checks below, in every layer of every step
+        return False
     obstacle = triton_obstacle(x)
     if obstacle is None and head_dim > WIDEST_HEAD:
         obstacle = f"it takes head dims up to {WIDEST_HEAD}, not {head_dim}"
     if obstacle is None and not all(t.is_contiguous() and t.dtype == x.dtype for t in (x, *others)):
         obstacle = f"it needs the activations, weights and cache all contiguous and in {x.dtype}"
-    return choose(op, {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+    return choose(op, {"triton": obstacle}, "triton") == "triton"
 
 
 def _on_device(position: Position, x: Tensor) -> Tensor:
@@ -50,13 +52,13 @@ def _on_device(position: Position, x: Tensor) -> Tensor:
 def cached_attention_ref(qkv: Tensor, rope: Tensor, cache: Tensor, position: Position) -> Tensor:
     _, rows, heads, capacity, dim = cache.shape
     turn = rope[position] if isinstance(position, int) else rope.index_select(0, position[None])
-    pairs = qkv.view(rows, 3, heads, dim // 2, 2)
-    turned = torch.view_as_complex(pairs[:, :2].to(torch.promote_types(qkv.dtype, torch.float32)))
-    pairs = torch.cat([torch.view_as_real(turned * torch.view_as_complex(turn)).to(qkv.dtype), pairs[:, 2:]], 1)
-    parts = pairs.view(rows, 3, heads, 1, dim).transpose(0, 1)
+    # As few operators as will do: on a CPU, their overhead is most of a small model's step.
+    wide = qkv.to(torch.promote_types(qkv.dtype, torch.float32), copy=True)
+    torch.view_as_complex(wide.view(rows, 3 * heads, dim // 2, 2))[:, : 2 * heads].mul_(torch.view_as_complex(turn))
+    parts = wide.to(qkv.dtype).view(rows, 3, heads, 1, dim).transpose(0, 1)
     if isinstance(position, int):
-        cache[:, :, :, position : position + 1] = parts[1:]
-        keys, values = cache[:, :, :, : position + 1]
+        cache.narrow(3, position, 1).copy_(parts[1:])
+        keys, values = cache.narrow(3, 0, position + 1).unbind()
         return F.scaled_dot_product_attention(parts[0], keys, values).reshape(rows, heads * dim)
     cache.index_copy_(3, position[None], parts[1:])
     live = torch.arange(capacity, device=cache.device) <= position

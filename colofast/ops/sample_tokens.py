@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -62,11 +63,28 @@ def race_noise_(uniform: Tensor) -> Tensor:
     return uniform.clamp_(min=2**-25).log_().reciprocal_().neg_()
 
 
+@torch.library.custom_op("colofast::kth_largest_on_cpu", mutates_args=())
+def _kth_largest_on_cpu(scores: Tensor, k: int) -> Tensor:
+    return torch.from_numpy(np.partition(scores.numpy(), -k)[:, [-k]])
+
+
+@_kth_largest_on_cpu.register_fake
+def _(scores: Tensor, k: int) -> Tensor:
+    return scores.new_empty((scores.shape[0], 1))
+
+
+def _kth_largest(scores: Tensor, k: int) -> Tensor:
+    if scores.is_cpu and scores.numel() >= 4096:  # NumPy's selection is vectorised: several times faster than torch's
+        return _kth_largest_on_cpu(scores, k)
+    return scores.topk(k, sorted=False).values.amin(1, keepdim=True)
+
+
 def token_weights(scores: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
     """Each token's probability, up to a factor for each clip."""
-    weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp_()
+    weights = scores - scores.amax(1, keepdim=True)
+    (weights if temperature == 1 else weights.div_(temperature)).exp_()
     if top_k is not None:
-        weights.mul_(scores >= scores.topk(top_k, sorted=False).values.amin(1, keepdim=True))
+        weights.mul_(torch.ge(scores, _kth_largest(scores, top_k), out=torch.empty_like(scores)))
     if top_p is not None:
         ordered, order = weights.sort(descending=True, stable=True)
         sums = ordered.cumsum(1)
@@ -86,9 +104,11 @@ def sample_tokens_ref(
         return scores.argmax(1)
     vocab = scores.shape[1]
     rows, cols = _table(vocab)
-    weights = F.pad(token_weights(scores, temperature, top_k, top_p), (0, rows * cols - vocab)).view(-1, rows, cols)
-    row = (weights.sum(2) * noise[:, :rows]).argmax(1)
-    col = (weights.gather(1, row.view(-1, 1, 1).expand(-1, 1, cols))[:, 0] * noise[:, rows:]).argmax(1)
+    weights = token_weights(scores, temperature, top_k, top_p)
+    weights = (weights if vocab == rows * cols else F.pad(weights, (0, rows * cols - vocab))).reshape(-1, rows, cols)
+    row_noise, col_noise = noise.split_with_sizes((rows, cols), 1)
+    row = weights.sum(2).mul_(row_noise).argmax(1)
+    col = weights[torch.arange(len(row), device=row.device), row].mul_(col_noise).argmax(1)
     return col.add_(row, alpha=cols).clamp_(max=vocab - 1)
 
 

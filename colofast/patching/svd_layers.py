@@ -69,7 +69,7 @@ def objection(layer: nn.Module) -> str | None:
     for child in layer._modules.values():
         if child is None:
             continue
-        if isinstance(child, nn.Linear | nn.Conv2d | nn.Conv3d) or type(child).__module__.startswith("peft."):
+        if isinstance(child, nn.Linear | nn.Conv2d | nn.Conv3d) or child.__module__.startswith("peft."):
             parts, reason = list(child.modules()) if child._modules else [child], None  # called, unless it is bare
         else:
             parts, reason = [child], _unusual(child) or objection(child)

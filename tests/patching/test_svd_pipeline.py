@@ -7,7 +7,7 @@ import torch
 from diffusers import StableVideoDiffusionPipeline
 from PIL import Image
 from torch import nn
-from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModelWithProjection
+from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModelWithProjection
 
 import colofast
 from bench.rivals.svd import random_temporal_vae, random_unet, scheduler
@@ -65,7 +65,7 @@ def test_changes_to_the_decoder_apply(change):
 def test_the_pipeline_gives_the_same_frames_and_saves_as_diffusers_own(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "projection_dim": 32, "num_attention_heads": 2}
     encoder = CLIPVisionModelWithProjection(CLIPVisionConfig(**sizes, num_hidden_layers=1, patch_size=112)).eval()
-    parts = random_temporal_vae(small=True), encoder, random_unet(small=True), scheduler(), CLIPImageProcessor()
+    parts = random_temporal_vae(small=True), encoder, random_unet(small=True), scheduler(), CLIPImageProcessorPil()
     plain = StableVideoDiffusionPipeline(*parts)
     plain.set_progress_bar_config(disable=True)
     patched = copy.deepcopy(plain)

@@ -178,6 +178,14 @@ class EndoGen(nn.Module):
         """Free the KV cache and the CUDA graph that `generate` keeps on a GPU for its next call."""
         endogen_decoding.release(self)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        # A model that is moved or cast has no more use for its cache, and `.cpu()` should free the GPU.
+        before = self.rope_bits.device, self.norm.weight.dtype
+        super()._apply(fn, recurse)
+        if before != (self.rope_bits.device, self.norm.weight.dtype):
+            self.release_cache()
+        return self
+
     def checked_labels(self, labels: Tensor | None, batch: int) -> Tensor:
         """`labels` as int64 (B, attributes) on the model's device, or a ValueError."""
         nulls, device = self.config.null_labels, self.rope_bits.device

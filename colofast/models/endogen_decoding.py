@@ -60,9 +60,8 @@ class Decoder(nn.Module):
         self.register_buffer("last_logits", last_logits)
         weights = [_layer_weights(layer) if _is_stock(layer) else None for layer in model.layers]
         self._layers: list[Any] = list(zip(model.layers, weights, cache, strict=True))
-        self._head = (
-            (model.norm.weight, model.output.weight) if all(map(_is_stock, (model.norm, model.output))) else None
-        )
+        stock_head = _is_stock(model.norm) and _is_stock(model.output)
+        self._head = (model.norm.weight, model.output.weight) if stock_head else None
         self._rope, self._eps = model.rope, model.config.norm_eps
 
     def logits(self, x: Tensor, position: Position) -> Tensor:
@@ -71,11 +70,10 @@ class Decoder(nn.Module):
         for layer, weights, cache in self._layers:
             if weights is not None:
                 decode_layer_(x, weights, rope, cache, position, eps, settled=True)
-                continue
-            x += layer.attention.wo(
-                cached_attention(layer.attention.wqkv(layer.attention_norm(x)[1]), rope, cache, position)
-            )
-            x += layer.feed_forward(layer.ffn_norm(x)[1])
+            else:
+                qkv = layer.attention.wqkv(layer.attention_norm(x)[1])
+                x += layer.attention.wo(cached_attention(qkv, rope, cache, position))
+                x += layer.feed_forward(layer.ffn_norm(x)[1])
         if self._head is not None:
             return decode_logits(x, *self._head, eps, settled=True)
         return model.output(model.norm(x)[1])

@@ -162,16 +162,15 @@ def test_progress_counts_up_and_may_itself_generate_or_stop(graph_device):
     assert torch.equal(model.generate(LABELS, temperature=0), expected)
 
 
-def test_the_cache_goes_on_request_and_with_the_model(graph_device):
+@pytest.mark.parametrize("event", ["request", "cast", "deletion"])
+def test_the_cache_is_freed(graph_device, event):
     model = random_gpt(graph_device, depth=1, grid_size=2)
     model.generate(LABELS)
-    cache = weakref.ref(endogen_decoding._idle[model].cache)
-    model.release_cache()
-    gc.collect()
-    assert cache() is None
-    model.generate(LABELS)
-    cache = weakref.ref(endogen_decoding._idle[model].cache)
-    del model
+    cache = weakref.ref(endogen_decoding._idle[model.to(graph_device)].cache)
+    if event == "deletion":
+        del model
+    else:
+        (model.release_cache if event == "request" else model.half)()
     gc.collect()
     assert cache() is None
 

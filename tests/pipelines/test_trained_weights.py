@@ -1,0 +1,104 @@
+"""What only trained weights can show: the demo's, or with COLOFAST_TEST_MODEL another model of the phantom.
+
+`pytest -m slow -s` on this file runs the full lengths and prints the figures in docs/realtime.md.
+"""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import colofast
+from colofast.data.phantom import render_phantom
+from colofast.pipelines.colodiff_windows import count_context_frames
+from tests.checks import relative_error
+from tests.pipelines.streams import seeded, take
+
+LABEL = {"finding": "normal", "modality": "wli", "preparation": "good"}
+
+
+def short_and_slow(short, full):
+    return [short, pytest.param(full, marks=pytest.mark.slow)]
+
+
+def load(*arguments, **options):
+    return colofast.load(os.environ.get("COLOFAST_TEST_MODEL", "demo"), *arguments, **options)
+
+
+def window_lengths(pipe):
+    """The frames of the first window, and the new frames of each after it."""
+    config = pipe.model.config
+    return config.frames, config.frames - count_context_frames(config, config.frames, None)
+
+
+def change(video, axis):
+    """The mean difference between neighbours along time (0) or across a row (2), for each frame, in 8-bit levels."""
+    return np.abs(np.diff(video.astype(np.float32), axis=axis)).mean((1, 2, 3))
+
+
+@pytest.mark.parametrize("length", short_and_slow(52, 2000))
+def test_a_stream_has_no_cuts_and_neither_freezes_nor_drifts(length):
+    pipe = load()
+    video = take(pipe.stream(LABEL, generator=seeded(1)), length)
+    real = [render_phantom(seed, LABEL, 16, *video.shape[1:3]).frames for seed in range(4)]
+    real_motion, real_grain = (np.mean([change(clip, axis) for clip in real]) for axis in (0, 2))
+    first, new = window_lengths(pipe)
+    motion, is_border = change(video, 0), np.isin(np.arange(1, length), range(first, length, new))
+    border, inside = motion[is_border].mean(), motion[~is_border].mean()
+    print(f"\nchange at borders {border:.2f}, inside {inside:.2f}; the phantom's {real_motion:.2f}")
+
+    stretches = np.array_split(video, max(length // 200, 1))
+    motions, grains = ([change(stretch, axis).mean() for stretch in stretches] for axis in (0, 2))
+    colours = np.array([stretch.mean((0, 1, 2)) for stretch in stretches]) - np.mean(real, (0, 1, 2, 3))
+    print(f"by stretch: change {np.round(motions, 2)}, grain {np.round(grains, 2)} (the phantom's {real_grain:.2f})")
+    print(f"mean colour up to {np.abs(colours).max():.0f} levels from the phantom's")
+    assert inside / 1.5 < border < 1.5 * inside
+    assert real_motion / 4 < min(motions) and max(motions) < 2 * real_motion
+    assert real_grain / 3 < min(grains) and max(grains) < 1.5 * real_grain
+    assert np.abs(colours).max() < 40
+
+
+def likeness(first, second):
+    """The correlation of two frames' brightness, which follows the geometry and not the colour."""
+    return np.corrcoef(first.mean(-1).ravel(), second.mean(-1).ravel())[0, 1]
+
+
+@pytest.mark.parametrize("seeds", short_and_slow(1, 6))
+def test_a_new_label_shows_and_the_geometry_goes_on(seeds):
+    pipe = load("cpu")  # a GPU would have begun the next window
+    first, new = window_lengths(pipe)
+    real = {name: render_phantom(0, LABEL | {"modality": name}, 1).frames for name in ("wli", "nbi")}
+
+    def modality(frame):
+        return min(real, key=lambda name: np.abs(real[name].mean((0, 1, 2)) - frame.mean((0, 1))).sum())
+
+    across, unrelated = [], []
+    for seed in range(seeds):
+        with pipe.stream(LABEL, generator=seeded(seed), num_inference_steps=5) as stream:
+            before = take(stream, first)
+            stream.update(label=LABEL | {"modality": "nbi"})
+            after = take(stream, 2 * new)
+        assert (set(map(modality, before)), set(map(modality, after))) == ({"wli"}, {"nbi"})
+        cut = pipe(LABEL | {"modality": "nbi"}, generator=seeded(100 + seed), num_inference_steps=5).frames[0, 0]
+        across.append(likeness(before[-1], after[0]))
+        unrelated.append(likeness(before[-1], cut))
+    print(f"\nlikeness across the change {np.mean(across):.3f}, and to a new clip {np.mean(unrelated):.3f}")
+    assert 1 - np.mean(across) < (1 - np.mean(unrelated)) / 3
+
+
+@pytest.mark.parametrize("clips", short_and_slow(1, 8))
+@pytest.mark.filterwarnings("ignore:a CPU only imitates fp8")
+def test_fp8_against_half_precision(fp8_device, clips):
+    def sample(dtype, fp8=False):
+        generators, steps = [seeded(seed) for seed in range(clips)], 10 if clips > 1 else 2
+        return load(fp8_device, dtype, fp8=fp8)(LABEL, generator=generators, num_inference_steps=steps)
+
+    def error(name, result):
+        squares = np.square(result.frames.astype(np.float32) - half.frames).mean()
+        latents, psnr = relative_error(result.latents, half.latents), 10 * np.log10(255**2 / squares)
+        print(f"\n{name} against fp16 on {fp8_device}: latents {latents:.2%}, frames {psnr:.1f} dB")
+        return psnr
+
+    half = sample(torch.float16)
+    assert 30 < error("fp8", sample(torch.float16, fp8=True)) < error("fp32", sample(torch.float32))

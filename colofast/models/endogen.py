@@ -245,7 +245,7 @@ class EndoGen(nn.Module):
             if name not in weights or weights[name].ndim != 2:
                 raise ValueError(f"it is not a class-conditional EndoGen or LlamaGen checkpoint: it has no {name}")
         (vocab_size, width), classes = weights["tok_embeddings.weight"].shape, len(weights[CLASS_TABLE]) - 1
-        found = {
+        found: dict[str, Any] = {
             "depth": sum(name.endswith(".attention.wqkv.weight") for name in weights),
             "width": width,
             "heads": max(width // HEAD_DIM, 1),

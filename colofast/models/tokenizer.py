@@ -16,6 +16,9 @@ from colofast.models.tokenizer_blocks import Coder
 from colofast.models.tokenizer_config import VQTokenizerConfig
 
 COMMITMENT = 0.25  # the weight of the loss that draws the encoder's vectors to their codes
+# The weight of the loss that spreads those vectors over the codebook's sphere. They start close together, and without
+# it the commitment loss soon holds them all on one code.
+SPREAD = 0.1
 _SCORES_AT_ONCE = 2**25
 
 
@@ -42,6 +45,13 @@ class Codebook(nn.Module):
             return torch.cat([(part @ codes.T).argmax(1) for part in parts]).view(vectors.shape[:-1])
 
 
+def _unevenness(vectors: Tensor) -> Tensor:
+    """How far the second moments of (N, dim) unit vectors are from those of an even spread."""
+    count, dim = vectors.shape
+    with torch.autocast(vectors.device.type, enabled=False):
+        return (vectors.T @ vectors / count - torch.eye(dim, device=vectors.device) / dim).square().sum()
+
+
 class VQTokenizer(nn.Module):
     def __init__(self, config: VQTokenizerConfig) -> None:
         super().__init__()
@@ -50,6 +60,9 @@ class VQTokenizer(nn.Module):
         self.quantize = Codebook(config.vocab_size, config.code_dim)
         self.quant_conv = nn.Conv2d(config.latent_channels, config.code_dim, 1)
         self.post_quant_conv = nn.Conv2d(config.code_dim, config.latent_channels, 1)
+        for name, weight in self.named_parameters():  # each block starts as the identity, which learns sooner
+            if name.endswith(("bias", "conv2.weight", "proj_out.weight", "decoder.conv_out.weight")):
+                nn.init.zeros_(weight)
 
     @property
     def device(self) -> torch.device:
@@ -91,11 +104,12 @@ class VQTokenizer(nn.Module):
         return torch.cat([self._images(self.quantize(part)) for part in parts])
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For training: the images after a round trip, and the loss that draws codes and vectors together."""
+        """For training: the images after a round trip, and the codebook's loss."""
         self._check_images(images)
         vectors = self._vectors(images)
         codes = self.quantize(self.quantize.nearest(vectors))
         loss = F.mse_loss(codes, vectors.detach()) + COMMITMENT * F.mse_loss(vectors, codes.detach())
+        loss = loss + SPREAD * _unevenness(vectors.flatten(0, 2))
         return self._images(vectors + (codes - vectors).detach()), loss  # the gradient passes straight through
 
     def _vectors(self, images: Tensor) -> Tensor:

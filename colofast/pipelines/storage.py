@@ -53,7 +53,7 @@ def save_model(folder: str | Path, model: Any, vae_name: str = "", fps: float = 
     with torch.device("meta"):
         if foreign := sorted(weights.keys() ^ kind.model(model.config).state_dict().keys()):
             raise ValueError(f"the model would not load again because of {foreign[0]}; merge or remove adapters first")
-    fields = {"model_class": name, "model": asdict(model.config)}
+    fields: dict[str, Any] = {"model_class": name, "model": asdict(model.config)}
     if kind.autoencoder:
         fields = {"pipeline_class": f"{name}Pipeline", **fields, kind.autoencoder: vae_name, "fps": fps}
     write_folder(folder, fields, weights, overwrite)

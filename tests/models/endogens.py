@@ -24,7 +24,11 @@ def random_endogen(**fields):
 
 def random_tokenizer(**fields):
     small = {"widths": (8, 16), "res_blocks": 1, "latent_channels": 8, "vocab_size": 40, "groups": 2, "patch_size": 2}
-    return VQTokenizer(VQTokenizerConfig(**small | fields)).eval()
+    tokenizer = VQTokenizer(VQTokenizerConfig(**small | fields))
+    for layer in tokenizer.modules():
+        if isinstance(layer, torch.nn.Conv2d):  # some start at zero
+            layer.reset_parameters()
+    return tokenizer.eval()
 
 
 def write_released_gpt(path, classes=3, key="model"):

@@ -2,10 +2,6 @@
 
 import dataclasses
 import shutil
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +10,11 @@ import typer
 
 import colofast
 from colofast.cli import app, main
+from colofast.data.phantom import render_phantom
 from colofast.models import EndoGenConfig, VQTokenizer
 from colofast.models.endogen import CLASS_TABLE
-from colofast.pipelines import load_model, save_model
+from colofast.models.sgp import pack_frames
+from colofast.pipelines import load_model, load_tokenizer, save_model
 from colofast.training import EndoGenRecipe, TokenizerRecipe, train_endogen, train_tokenizer
 from colofast.training.endogen_objective import EndoGenExamples
 from colofast.training.session import Session
@@ -70,26 +68,24 @@ def test_each_label_gives_its_own_clip_with_its_frames_in_order(data, tmp_path, 
     assert np.abs(frames.astype(int) - np.stack(list(CLIPS.values()))).mean((2, 3, 4)).max() < 20
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(data, tmp_path, common):
-    """Dropout, SAT and label dropout are on. The process dies in the middle of step 4, two after its checkpoint."""
-    save_model(tmp_path / "vq", random_tokenizer())
-    options = common | {"device": "cpu", "preset": "tiny", "tokenizer": str(tmp_path / "vq"), "height": 8, "width": 8}
-    options |= {"frames": 4, "batch_size": 2, "steps": 5, "save_every": 2, "holdout": 0, "sat_segment": 2}
-    script = f"""
-import os, signal, torch
-from colofast.training import train_endogen
-from colofast.training.ema import WeightAverage
+def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path):
+    """With dropout, SAT and label dropout on. test_processes.py kills a run."""
+    options = {"device": "cpu", "sat_segment": 2, "save_every": 2}
+    whole = train("whole", steps=4, **options)
+    train("parts", steps=2, **options)
+    assert train("parts", steps=4, resume=True, device="cpu").log == whole.log
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
 
-torch.set_num_threads({torch.get_num_threads()})
-update = WeightAverage.update
-WeightAverage.update = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 3 else update(self, step)
-train_endogen({str(data)!r}, {str(tmp_path / "killed")!r}, **{options!r})
-"""
-    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
-    resumed = train_endogen(data, tmp_path / "killed", resume=True, **common | {"device": "cpu"})
-    assert resumed.log == train_endogen(data, tmp_path / "whole", **options).log
-    assert_same_weights(tmp_path / "killed", tmp_path / "whole")
+
+def test_a_tokenizer_does_not_collapse_onto_a_few_codes(tmp_path, common):
+    frames = render_phantom(0, {"finding": "polyp"}, 16, 16, 16).frames
+    write_frames(tmp_path / "data" / "polyp" / "clip", frames)
+    options = {"preset": "tiny-8", "height": 16, "width": 16, "batch_size": 2, "holdout": 0, "sample_every": 0}
+    train_tokenizer(tmp_path / "data", tmp_path / "vq", steps=40, clean=False, **options, **common)
+    tokens = load_tokenizer(tmp_path / "vq").encode(
+        pack_frames(torch.from_numpy(frames)[None]).movedim(3, 1) / 127.5 - 1
+    )
+    assert len(tokens.unique()) >= 20  # 26, and 15 without the loss that spreads the vectors
 
 
 def test_a_resumed_tokenizer_equals_an_unbroken_one(data, tmp_path, common):
@@ -118,10 +114,10 @@ def test_examples_are_the_tokens_of_whole_windows(train, tmp_path, monkeypatch, 
     write_frames(tmp_path / "long" / "polyp" / "clip", frames)
     seen, draw = {}, EndoGenExamples.draw
     monkeypatch.setattr(EndoGenExamples, "draw", lambda self, at, rng: seen.setdefault(at, draw(self, at, rng)))
-    train("other", tmp_path / "long", frames=9, sgp=not sgp)  # the cache must not serve these tokens
+    train("other", tmp_path / "long", frames=9, sgp=not sgp, device="cpu")  # the cache must not serve these tokens
     seen.clear()
-    train("run", tmp_path / "long", frames=9, sgp=sgp)
-    pipe = colofast.load(tmp_path / "run", dtype=torch.float32)
+    train("run", tmp_path / "long", frames=9, sgp=sgp, device="cpu")
+    pipe = colofast.load(tmp_path / "run", "cpu")
     assert pipe.model.config.sgp is sgp
     expected = pipe.encode(frames[:18].reshape(2, 9, 8, 8, 3)).tolist()
     assert [seen[position]["tokens"].tolist() for position in sorted(seen)] == expected

@@ -10,6 +10,7 @@
 A program owns a tile of outputs and sums all of K itself, so programs never meet. Everything is contiguous.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _decode_linear_kernel(
     rows: tl.tensor, eps: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, SPLITS: tl.constexpr,
     RESIDUAL: tl.constexpr, MATVEC: tl.constexpr, OVERLAP: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGNMENT: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
     col = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -60,6 +61,7 @@ def _decode_linear_kernel(
     w_rows = w_ptr + source * K
     if up_ptr is not None:  # gate and value alternate, so that a tile holds both of each pair
         w_rows = tl.where(source % 2 == 0, w_ptr, up_ptr) + source // 2 * K
+        w_rows = tl.multiple_of(w_rows, ALIGNMENT)  # Triton 3.9 forgets it in the choice, and loads scalars
     if MATVEC:
         # The program's whole share of the matrix is requested at once, before its input need exist. A step reads it
         # only this once, so it should not push the KV cache out of L2.
@@ -119,7 +121,7 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
         height = 16 if rows <= 16 else 32
         enough = (w for w in (64, 32) if triton.cdiv(rows, height) * triton.cdiv(n, w) >= 0.9 * gpu.multiprocessors)
         tiles = {"BLOCK_R": height, "BLOCK_N": next(enough, 16), "BLOCK_K": 32 if x.dtype == torch.float32 else 128}
-        tiles |= {"num_warps": 4, "num_stages": 4}
+        tiles |= {"num_warps": 4, "num_stages": 4} | ALL_REGISTERS
     if gpu.architecture == "interpreter":  # where time goes by the program
         tiles["BLOCK_N"] = 256
     return tiles
@@ -137,7 +139,7 @@ def _launch(
         _decode_linear_kernel, (triton.cdiv(n, config["BLOCK_N"]), triton.cdiv(rows, config["BLOCK_R"])), x.device,
         x, weight, out, norm, lse, up, rope, cache, position, rows, eps,
         N=n, K=k, MATVEC=plan.route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
-        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "RESIDUAL": False} | constants,
+        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "ALIGNMENT": 1, "RESIDUAL": False} | constants,
         **config, **overlap_options(plan.overlap),
     )  # fmt: skip
     return out
@@ -155,7 +157,9 @@ def layer_fwd(
     )  # fmt: skip
     splits, lse = decode_attention(q, cache, position, plan.route == Route.MATVEC, plan.overlap)
     _launch("wo", plan, splits, wo, x, lse=lse, DIM=dim, SPLITS=len(splits), RESIDUAL=True)
-    hidden = _launch("swiglu", plan, x, w1, x.new_empty((len(x), len(w1))), norm=ffn_norm, eps=eps, up=w3)
+    hidden = x.new_empty((len(x), len(w1)))
+    alignment = math.gcd(16, w1.data_ptr(), w3.data_ptr(), w1.shape[1] * w1.element_size())  # of each row, in bytes
+    _launch("swiglu", plan, x, w1, hidden, norm=ffn_norm, eps=eps, up=w3, ALIGNMENT=alignment)
     _launch("w2", plan, hidden, w2, x, RESIDUAL=True)
 
 

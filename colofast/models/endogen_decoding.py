@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from colofast.nn.mlp import is_plain
 from colofast.ops.decode_layer import LayerWeights, Position, cached_attention, decode_layer_, decode_logits
 from colofast.ops.sample_tokens import TokenSampling, noise_size, race_noise_, sample_tokens
 from colofast.sampling import Generators, GraphCache, draw_noise
@@ -24,8 +25,7 @@ RUNS_AHEAD = 2  # queued on a GPU beyond the one whose progress is awaited
 def _is_stock(module: nn.Module) -> bool:
     """Whether the weights say all that `module` computes: it has no adapter, hook or quantised layer."""
     return all(
-        (type(part) is nn.Linear or type(part).__module__ == "colofast.models.endogen")
-        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        is_plain(part, type(part) if type(part).__module__ == "colofast.models.endogen" else nn.Linear)
         and all(type(weight) is nn.Parameter for weight in part.parameters(recurse=False))
         and getattr(part, "bias", None) is None
         for part in module.modules()

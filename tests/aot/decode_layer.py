@@ -40,6 +40,13 @@ def early_accesses(kernel):
         yield "has a non-coherent load"
 
 
+def other_faults(kernel):
+    yield from early_accesses(kernel)
+    # One vector load would satisfy the harness, while the weights came a number at a time.
+    if len(narrow := re.findall(r"ld\.global(?!\S*\.v[248])\S*\.[bu]16", kernel.asm["ptx"])) > 8:
+        yield f"has {len(narrow)} two-byte loads"
+
+
 def cases(full):
     bf16 = torch.bfloat16
     settings = [("B", 1, Route.MATVEC, bf16, True), ("B", 64, Route.TENSOR_CORES, bf16, True)]
@@ -52,4 +59,4 @@ def cases(full):
     for preset, rows, route, *rest in settings:
         tensor_cores = ("linear",) if route == Route.TENSOR_CORES else False
         name = f"{preset} rows={rows} {route.name} {rest}"
-        yield Case(name, partial(run, preset, rows, route, *rest), tensor_cores, other_faults=early_accesses)
+        yield Case(name, partial(run, preset, rows, route, *rest), tensor_cores, other_faults=other_faults)

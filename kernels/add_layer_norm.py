@@ -39,6 +39,8 @@ def _add_layer_norm_fwd_kernel(
         total = (x + tl.load(branch_ptr + offsets, live, 0.0).to(tl.float32)).to(total_ptr.dtype.element_ty)
         tl.store(total_ptr + offsets, total, live)
         x = total.to(tl.float32)  # the backward pass reads the rounded sum
+    # Vectors are loaded once for each row, from L1. In a layout of their own, the tile would go through shared memory.
+    cols = tl.broadcast_to(cols, (BLOCK_R, BLOCK_D))
     if offset_ptr is not None:
         x += _load_row(offset_ptr + group * stride_offset, cols, WIDTH)
     normed, _ = _normalise(x, live, eps, WIDTH)

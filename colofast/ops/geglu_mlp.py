@@ -56,8 +56,8 @@ def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     dout = dout.contiguous()
     _, needs_b1, needs_w2, needs_b2 = ctx.needs_input_grad
     dhidden, *rest = _backward(dout, *ctx.saved_tensors, needs_b1 or needs_w2)
-    db1, activation = rest or (None, None)
-    return dhidden, db1, dout.T @ activation if needs_w2 else None, dout.sum(0) if needs_b2 else None
+    db1, dw2 = rest[0] if needs_b1 else None, dout.T @ rest[1] if needs_w2 else None
+    return dhidden, db1, dw2, dout.sum(0) if needs_b2 else None
 
 
 _geglu_linear.register_autograd(

@@ -69,7 +69,7 @@ def objection(layer: nn.Module) -> str | None:
     for child in layer._modules.values():
         if child is None:
             continue
-        if isinstance(child, nn.Linear | nn.Conv2d | nn.Conv3d) or child.__module__.startswith("peft."):
+        if _is_projection(child):
             parts, reason = list(child.modules()) if child._modules else [child], None  # called, unless it is bare
         else:
             parts, reason = [child], _unusual(child) or objection(child)
@@ -78,6 +78,14 @@ def objection(layer: nn.Module) -> str | None:
         if any(is_observed(part) or is_dropping(part) for part in parts):
             return "a layer in it has a hook, a wrapper or active dropout"
     return None
+
+
+def _is_projection(layer: nn.Module) -> bool:
+    """Whether `layer` is a linear or a convolution, or PEFT's adapter around one."""
+    inner = layer._modules.get("base_layer", layer._modules.get("original_module"))
+    if inner is not None and layer.__module__.startswith("peft."):
+        return _is_projection(inner)
+    return isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)
 
 
 def _unusual(part: Any) -> str | None:

@@ -25,7 +25,7 @@ class FusedTransformer(VideoLayer):
     norm: nn.Module
     proj_in: nn.Module
     transformer_blocks: nn.ModuleList
-    temporal_transformer_blocks: nn.ModuleList
+    temporal_transformer_blocks: Any
     time_mixer: nn.Module
     proj_out: nn.Module
     gradient_checkpointing: bool

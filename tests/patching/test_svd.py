@@ -124,6 +124,15 @@ def lora_with_dropout(unet):
     unet.train()
 
 
+def tuned_norms(unet):
+    """PEFT's wrapper shows the original's weights, and computes with those of its own copy."""
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(peft.LNTuningConfig(target_modules=["norm3"]), unet)
+    for parameter in unet.parameters():
+        if parameter.requires_grad:
+            parameter.data.mul_(2)
+
+
 def loop_the_clip(unet):
     for layer in unet.modules():
         if isinstance(layer, nn.Conv3d):
@@ -165,6 +174,7 @@ def checkpointing(unet):
         (chunked_feed_forward, True),
         (checkpointing, True),
         (lora_with_dropout, False),
+        (tuned_norms, False),
         (unusual_layers, False),
         (other_processor, False),
     ],

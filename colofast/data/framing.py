@@ -111,12 +111,11 @@ class FramedClip:
         return fit_frame(frame, self.framing.height, self.framing.width)
 
     def _cropped(self, frame: np.ndarray) -> np.ndarray:
-        image = Image.fromarray(frame[::2] if self._interlaced else frame)
+        field = frame[::2] if self._interlaced else frame
+        left, top, right, bottom = map(round, self.box.in_pixels(field.shape[1], field.shape[0]))
+        inside = Image.fromarray(field[top : max(bottom, top + 1), left : max(right, left + 1)])
         size = self.framing.width, self.framing.height
-        # Cropped first, or the filter would reach past the box.
-        left, top, right, bottom = map(round, self.box.in_pixels(*image.size))
-        inside = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
-        return np.asarray(inside.resize(size, Image.Resampling.BICUBIC))
+        return np.asarray(inside.resize(size, Image.Resampling.BICUBIC, reducing_gap=1.5))
 
     def _cropped_map(self, values: np.ndarray, source: Path) -> np.ndarray:
         """Values are picked, not blended, so masks stay masks and invalid depth does not spread."""

@@ -20,8 +20,9 @@ SPLITS = {
     "test": "test",
 }
 # HyperKvasir's two tables. The second describes each file too, which is nothing to condition on.
-_VIDEO_COLUMNS = ("video", "videoid", "file-name")
-_FILE_COLUMNS = ("width", "height", "number-of-frames", "fps", "length", "kilobytes")
+# These are compared without spaces, hyphens and underscores.
+_VIDEO_COLUMNS = ("video", "videoid", "filename")
+_FILE_COLUMNS = ("width", "height", "numberofframes", "fps", "length", "kilobytes")
 _DELIMITERS = ",;\t|"
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@]")
@@ -99,7 +100,7 @@ def _read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             if any(cells[len(header) :]):
                 raise csv.Error(f"there are more cells than columns; put quotes round a value that holds {delimiter!r}")
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
-            if row and row.get("video", "").casefold() not in _VIDEO_COLUMNS:  # joined tables repeat the header
+            if row and _bare(row.get("video", "")) not in _VIDEO_COLUMNS:  # joined tables repeat the header
                 yield line, row
     except csv.Error as error:
         raise ValueError(f"{path}, line {header_line + reader.line_num}: {error}") from error
@@ -111,10 +112,14 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
             names = [_clean(cell).lower() for cell in cells]
-            if column := next((name for name in _VIDEO_COLUMNS if name in names), None):
-                unused = _FILE_COLUMNS if column == "file-name" else ()
-                return number, delimiter, ["video" if n == column else "" if n in unused else n for n in names]
+            if column := next((name for known in _VIDEO_COLUMNS for name in names if _bare(name) == known), None):
+                unused = _FILE_COLUMNS if _bare(column) == "filename" else ()
+                return number, delimiter, ["video" if n == column else "" if _bare(n) in unused else n for n in names]
     raise ValueError(f"{path} has no column called 'video'; its header should read like video,group,finding")
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[ _-]", "", name.casefold())
 
 
 def _clean(cell: str) -> str:

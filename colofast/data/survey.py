@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from colofast.data.blank import is_empty, is_frozen, thumbnail
+from colofast.data.blank import is_empty, is_frozen, plane_values, thumbnail
 from colofast.data.reading import clip_files, open_video, read_frames, read_image, whole_packets
 from colofast.data.writing import SYNTHETIC_NOTICE
 
@@ -35,8 +35,11 @@ class Survey:
 def survey(clip: Path) -> Survey:
     """Goes through the whole clip only if the frames that are cheap to reach are blank or still, as a title is."""
     found = Survey()
-    cheap = _shrunk(map(read_image, _spread(clip_files(clip))), found) if clip.is_dir() else _from_keys(clip, found)
-    found.samples = list(_informative(cheap))
+    if clip.is_dir():
+        found.samples = list(_informative(_shrunk(map(read_image, _spread(clip_files(clip), _SAMPLES)), found)))
+    for places in () if clip.is_dir() else (_SAMPLES, 2):  # key frames may all be alike where the frames between differ
+        if len(found.samples) < _SAMPLES // 2:
+            found.samples = list(_informative(_from_keys(clip, places, found)))
     if len(found.samples) < _SAMPLES // 2:
         kept, stride = [], 1
         for number, sample in enumerate(_informative(_shrunk(read_frames(clip), found))):
@@ -57,8 +60,8 @@ def is_synthetic(clip: Path) -> bool:
         return SYNTHETIC_NOTICE.encode() in file.read(2048)
 
 
-def _spread(items: list) -> list:
-    count = min(len(items), _SAMPLES)
+def _spread(items: list, most: int) -> list:
+    count = min(len(items), most)
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
@@ -77,13 +80,13 @@ def _shrunk(frames: Iterable[np.ndarray], found: Survey) -> Iterator[np.ndarray]
         yield np.asarray(Image.fromarray(frame).resize(size, Image.Resampling.BOX))
 
 
-def _from_keys(path: Path, found: Survey) -> Iterator[np.ndarray]:
-    """Reads packets rather than seeking, which recorders' files without an index do badly."""
+def _from_keys(path: Path, places: int, found: Survey) -> Iterator[np.ndarray]:
+    """Samples at or just after some key frames. It reads past packets, as files with no index seek badly."""
     from av.video.reformatter import VideoReformatter
 
     with open_video(path) as stream:
         is_key = [packet.is_keyframe for packet in whole_packets(stream, path) if packet.size]
-    keys = _spread([number for number, key in enumerate(is_key) if key])
+    keys = _spread([number for number, key in enumerate(is_key) if key], places)
     each = math.ceil(_SAMPLES / max(len(keys), 1))
     stride = min(max(len(is_key) // _SAMPLES, 1), _WIDEST_STRIDE)
     reformatter, left, decoded = VideoReformatter(), 0, 0
@@ -103,9 +106,8 @@ def _from_keys(path: Path, found: Survey) -> Iterator[np.ndarray]:
                 decoded += 1
                 if each > 1 and (decoded - 1) % stride:
                     continue
-                turns, plane = round(frame.rotation / 90), frame.planes[0]
+                turns, rows = round(frame.rotation / 90), plane_values(frame.planes[0])
                 upright = slice(None, None, -1 if turns % 2 else 1)
-                rows = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: frame.height, : frame.width]
                 size = found.measure(*(round(frame.width * pixel_shape), frame.height)[upright], rows)
                 found.interlaced |= frame.interlaced_frame
                 small = reformatter.reformat(frame, *size[upright], "rgb24", interpolation="AREA", threads=1)

@@ -108,7 +108,7 @@ def contact_sheet(clips: np.ndarray) -> np.ndarray:
 
 def write_mp4_quickly(frames: Iterable[Any], path: Path, fps: float, comment: str) -> None:
     """For clips by the thousand: one thread, and a larger file for much less work."""
-    _write_mp4(frames, path, fps, comment, {"qp": "16", "preset": "ultrafast", "threads": "1"})
+    _write_mp4(frames, path, fps, comment, {"qp": "18", "preset": "ultrafast", "threads": "1"})
 
 
 def _write_mp4(frames: Iterable[Any], path: Path, fps: float, comment: str, x264: dict[str, str] | None = None) -> None:

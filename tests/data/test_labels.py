@@ -27,6 +27,7 @@ SAVED_AS = {
     "empty rows": TABLE.replace("\n", "\n,,,\n\n"),
     "empty columns": "".join(f",{line},,\n" for line in TABLE.splitlines()),
     "capitals": TABLE.replace("video,group,split,finding", "Video,GROUP,Split,Finding").replace("val", "Validation"),
+    "another name for video": TABLE.replace("video", "File Name"),
     "decomposed accents": TABLE.replace("ô", "o\u0302"),
     "repeated header": TABLE.replace("c.mp4", "video,group,split,finding\nc.mp4"),
     "short rows": TABLE.replace("c.mp4,,,\n", "./c.mp4"),

@@ -13,6 +13,7 @@ from colofast.evaluation.learning import Arrays, flipped, optimise, seeded, shuf
 
 _UNKNOWN = -1  # the target of a clip that has no value for an attribute
 _PREDICTION_BATCH = 16
+_RATE_TIMES_WIDTH = 0.048  # under Adam, a wider network needs a learning rate that is lower in proportion
 
 
 def _convolution(inputs: int, outputs: int, span: int, size: int, stride: int) -> nn.Sequential:
@@ -102,5 +103,5 @@ def train_classifier(
         losses = [F.cross_entropy(logits, wanted, ignore_index=_UNKNOWN, reduction="sum") for logits, wanted in heads]
         return torch.stack(losses).sum() / batch_size
 
-    optimise(model, next_loss, steps, on_step)
+    optimise(model, next_loss, steps, _RATE_TIMES_WIDTH / width, on_step)
     return model

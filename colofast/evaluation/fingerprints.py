@@ -56,7 +56,7 @@ def _blur(images: Tensor, kernel: Tensor) -> Tensor:
 def _thumbnails(frame: np.ndarray, boxes: Sequence[Box]) -> np.ndarray:
     grey = Image.fromarray(frame).convert("F")
     crops = (grey.crop(box.in_pixels(*grey.size)) for box in boxes)
-    return np.stack([crop.resize((SIDE, SIDE), Image.Resampling.BILINEAR) for crop in crops])
+    return np.stack([np.asarray(crop.resize((SIDE, SIDE), Image.Resampling.BILINEAR)) for crop in crops])
 
 
 class Query(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _WARMUP_SHARE = 0.1
-_LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.05
+_WEIGHT_DECAY = 0.05
 
 
 class Arrays(Protocol):
@@ -39,7 +39,7 @@ def shuffled_batches(count: int, batch_size: int, rng: np.random.Generator) -> I
 
 def flipped(arrays: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
     """Stacks (..., height, width, channels) arrays, each mirrored at random: an endoscope has no up or left."""
-    return np.stack([np.flip(array, [axis for axis in (-3, -2) if rng.random() < 0.5]) for array in arrays])
+    return np.stack([np.flip(array, tuple(axis for axis in (-3, -2) if rng.random() < 0.5)) for array in arrays])
 
 
 def to_pixels(batch: np.ndarray, device: torch.device | str | None) -> Tensor:
@@ -47,13 +47,19 @@ def to_pixels(batch: np.ndarray, device: torch.device | str | None) -> Tensor:
     return torch.tensor(batch, device=device).movedim(-1, 1) / 127.5 - 1
 
 
-def optimise(model: nn.Module, next_loss: Callable[[], Tensor], steps: int, on_step: Callable[[], None] | None) -> None:
+def optimise(
+    model: nn.Module,
+    next_loss: Callable[[], Tensor],
+    steps: int,
+    learning_rate: float,
+    on_step: Callable[[], None] | None,
+) -> None:
     """AdamW with a warm-up and a cosine decay. Leaves the model in evaluation mode."""
-    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=_WEIGHT_DECAY, fused=True)
     model.train()
     for step in range(steps):
         warmth = min(1.0, (step + 1) / (_WARMUP_SHARE * steps))
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * warmth * (1 + math.cos(math.pi * step / steps)) / 2
+        optimizer.param_groups[0]["lr"] = learning_rate * warmth * (1 + math.cos(math.pi * step / steps)) / 2
         next_loss().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -12,6 +12,7 @@ from colofast.evaluation.learning import Arrays, flipped, optimise, seeded, shuf
 
 CONFIDENCE = 0.95  # FixMatch's threshold for a pseudo-label
 _LEVELS = 4
+_RATE_TIMES_WIDTH = 0.08
 _START_LOGIT = -2.0  # foreground is rare; from even odds, a short run spends its steps on learning that
 _JITTER, _CUTOUT = 0.4, 0.4
 
@@ -82,7 +83,7 @@ def train_segmenter(
         loss = _mask_loss(model(to_pixels(batch[..., :3], device)), torch.tensor(batch[..., 3], device=device).float())
         return loss + fixmatch_loss(model, to_pixels(next(unmasked), device), unlabelled_rng) if unmasked else loss
 
-    optimise(model, next_loss, steps, on_step)
+    optimise(model, next_loss, steps, _RATE_TIMES_WIDTH / width, on_step)
     return model
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import tracemalloc
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,18 @@ from tests.clips import files_in, write_frames
 from tests.evaluation.subjects import FRAMES, FRESH, REAL, phantom, write_clips
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7*7}}\"'&é"
+REPORT_V1 = Path(__file__).parents[1] / "fixtures/report_v1.json"
+
+
+def key_paths(value, path=()):
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from key_paths(inner, (*path, key))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from key_paths(inner, path)
+    else:
+        yield path
 
 
 class Page(HTMLParser):
@@ -59,6 +72,7 @@ def test_the_page_is_self_contained_and_shows_the_figures_of_the_json(run, tmp_p
         assert score["name"] in page.text
         assert all(f"{score[key]:.4g}" in page.text for key in ("value", "real_halves") if score[key] is not None)
     assert len(figures["downstream"]) == 2
+    assert set(key_paths(json.loads(REPORT_V1.read_text()))) <= set(key_paths(figures))  # scripts read these
     for row in (row for experiment in figures["downstream"] for row in experiment["comparisons"]):
         assert f"{row['gain']['mean']:+.3f} ± {row['gain']['std']:.3f}" in page.text
     tags = {tag for tag, _ in page.tags}

@@ -16,7 +16,8 @@ _YUV_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344, -0.714], [1, 1.772, 0]], np.f
 
 def plane_values(plane: "VideoPlane") -> np.ndarray:
     """A view of a frame's plane, as bytes, without its padding."""
-    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]
+    rows = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload]
+    return rows[: plane.height, : plane.width]
 
 
 def thumbnail(picture: "np.ndarray | VideoFrame") -> np.ndarray:
@@ -39,7 +40,7 @@ def is_empty(pixels: np.ndarray, share: float = 0.8) -> bool:
 
 
 def is_frozen(pixels: np.ndarray, other: np.ndarray | None) -> bool:
-    return other is not None and np.count_nonzero(np.abs(pixels - other) > 2) < 0.03 * pixels.size
+    return other is not None and bool(np.count_nonzero(np.abs(pixels - other) > 2) < 0.03 * pixels.size)
 
 
 def without_blanks(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:

@@ -50,7 +50,7 @@ class Dataset:
 
     def with_annotations(self, kind: str, folder: Path) -> "Dataset":
         """With "depth" or "masks" from another folder, where each clip's go by its path or its bare name."""
-        found = {}
+        found: dict[Path, str] = {}
         for clip in self.clips:
             name = annotation_name(clip, kind).relative_to(kind)
             if path := _with_or_without_suffix(folder / name) or _with_or_without_suffix(folder / name.name):

@@ -45,7 +45,7 @@ class FramedClip:
     def __init__(self, path: Path, framing: Framing) -> None:
         self.path, self.framing = path, framing
         self.synthetic = is_synthetic(path)
-        self.clean = framing.clean and not self.synthetic
+        self.clean = framing.clean and not (self.synthetic and framing.crop in ("auto", "none"))
         self.warnings: list[str] = []
         self.source_frames = 0  # as far as it has been read
         self.box, self.size, self._interlaced = Box(), (0, 0), False  # the size is the source's (width, height)

@@ -106,11 +106,12 @@ def _from_keys(path: Path, places: int, found: Survey) -> Iterator[np.ndarray]:
                 decoded += 1
                 if each > 1 and (decoded - 1) % stride:
                     continue
-                turns, rows = round(frame.rotation / 90), plane_values(frame.planes[0])
+                turns = round(frame.rotation / 90)
                 upright = slice(None, None, -1 if turns % 2 else 1)
-                size = found.measure(*(round(frame.width * pixel_shape), frame.height)[upright], rows)
+                width, height = [round(frame.width * pixel_shape), frame.height][upright]
+                width, height = list(found.measure(width, height, plane_values(frame.planes[0])))[upright]
                 found.interlaced |= frame.interlaced_frame
-                small = reformatter.reformat(frame, *size[upright], "rgb24", interpolation="AREA", threads=1)
+                small = reformatter.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
                 yield np.rot90(small.to_ndarray(), turns)
 
 

@@ -12,7 +12,7 @@ from colofast.training.run_folder import RunFolder
 from colofast.training.settings import LoopSettings
 
 # A run that records none of these began before they existed, and must go on seeing its clips as it did.
-_BEFORE_CROPPING = {"clean": False, "layout": "plain"}
+_BEFORE_CROPPING: dict[str, Any] = {"clean": False, "layout": "plain"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -130,6 +130,7 @@ def test_generated_clip_is_taken_as_it_is(tmp_path):
     frames = screen(tissue(3))
     (clip,) = save_clips(frames, tmp_path / "generated")
     np.testing.assert_array_equal(framed(clip)[1], [fit_frame(frame, 48, 48) for frame in frames])
+    np.testing.assert_array_equal(framed(clip, crop="48x48+180+90")[1], frames[:, 90:138, 180:228])
 
 
 def test_cached_depth_follows_the_crop_and_the_interval(tmp_path):

@@ -30,7 +30,7 @@ def polypgen(shared):
 
 def test_loss_falls_on_polypgen_and_each_label_gives_a_clip(polypgen, tmp_path):
     def train(name, options):
-        common = "--preset tiny --size 64x64 --batch-size 4 --cache"
+        common = "--preset tiny --no-clean --size 64x64 --batch-size 4 --cache"
         run("train colodiff", polypgen, options, common, tmp_path / "cache", "-o", tmp_path / name)
         last = list(csv.DictReader((tmp_path / name / "log.csv").read_text().splitlines()))[-1]
         print(name, last)
@@ -58,7 +58,7 @@ def test_model_overfitted_on_one_clip_per_label_gives_each_back(polypgen, tmp_pa
     for label, name in CLIPS.items():
         (tmp_path / "data" / label).mkdir(parents=True)
         shutil.copy(polypgen / label / name, tmp_path / "data" / label)
-    options = "--preset tiny --size 64x64 --steps 1500 --batch-size 2 --learning-rate 1e-3 --holdout 0"
+    options = "--preset tiny --no-clean --size 64x64 --steps 1500 --batch-size 2 --learning-rate 1e-3 --holdout 0"
     run("train colodiff", tmp_path / "data", options, "--cache", tmp_path / "cache", "-o", tmp_path / "run")
 
     codec = colofast.load(tmp_path / "run").codec

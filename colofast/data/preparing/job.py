@@ -112,7 +112,7 @@ def _default_shape(dataset: Dataset, frame_interval: int) -> tuple[int, int, int
             shapes = [frame.shape for frame in read_frames(dataset.path(clip))][::frame_interval]
         except ValueError:
             continue  # it is named when its turn comes
-        return min(len(shapes), MAX_FRAMES), *shapes[0][:2]
+        return min(len(shapes), MAX_FRAMES), shapes[0][0], shapes[0][1]
     return DEFAULT_FRAMES, DEFAULT_SIDE, DEFAULT_SIDE
 
 

@@ -16,7 +16,7 @@ def as_depth(values: np.ndarray, inverse: bool = False, source: str = "the depth
     """
     if values.ndim != 2 or values.size == 0 or values.dtype.kind not in "uif":
         raise ValueError(f"{source} is {values.dtype} {values.shape}, and a depth map is (height, width) numbers")
-    depth = values.astype(np.float32)
+    depth: np.ndarray = values.astype(np.float32)
     valid = np.isfinite(depth) & (depth >= 0)
     if values.dtype != np.uint8 and not inverse:
         valid &= (depth != 0) & (values.dtype.kind == "f" or depth != 65535)

@@ -34,12 +34,12 @@ def depth_sources(depth: Any, estimated: bool) -> list[Any]:
         return list(values) if is_batch else [values]
     if not depth:
         raise ValueError("depth is an empty list; give one clip's depth, or one for each clip")
-    clips = [x if isinstance(x, str | Path) else _array(x) for x in depth]
+    clips: list[Any] = [x if isinstance(x, str | Path) else _array(x) for x in depth]
     if not all(isinstance(x, Image.Image) or np.ndim(own) == frame_axes for x, own in zip(depth, clips, strict=True)):
         return clips
     if len(shapes := {np.shape(frame) for frame in clips}) > 1:
         raise ValueError(f"the depth has frames of mixed sizes, {' and '.join(map(str, sorted(shapes)))}")
-    return [np.stack(clips)]  # type: ignore[arg-type]
+    return [np.stack(clips)]
 
 
 def estimate_depth(estimator: DepthEstimator, frames: Iterable[np.ndarray], inverse: bool | None) -> np.ndarray:

@@ -92,6 +92,7 @@ def train_depthpilot(
     base = start.model.base if start and stage == "2" else None  # only then does the UNet stay the base's
     if base:
         check_not_base(output, base)
+        logger.info("This run saves an adapter, which needs %s to stay as it is", base.name)
     estimator = DepthEstimator.load(recipe.depth_model) if recipe.depth_model and config.pda else None
     clips = _encode(session, config, codec, encoder, estimator)
 

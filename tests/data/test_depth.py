@@ -55,6 +55,7 @@ def test_videos(tmp_path):
     assert np.abs(read(write_video(tmp_path / "lossy.mp4", grey, "libx264", "yuv420p", "gray")) - grey).mean() < 2
     with pytest.raises(ValueError, match="colour-mapped"):
         read(write_video(tmp_path / "colour.mp4", [COLOUR], "libx264", "yuv420p", "rgb24"))
+    assert np.abs(read_reference(tmp_path / "colour.mp4").astype(int) - COLOUR).max() < 5
 
 
 @pytest.mark.parametrize(

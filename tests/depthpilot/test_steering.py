@@ -49,6 +49,15 @@ def from_scratch(frames, side):
     return {"preset": "tiny", "vae": "none", "image_encoder": "none", "frames": frames, "height": side, "width": side}
 
 
+def test_depth_steers_after_seconds_of_joint_training(tmp_path):
+    write_colons(tmp_path / "data", 48, 1, 16)
+    train_depthpilot(tmp_path / "data", tmp_path / "run", **from_scratch(1, 16), **options(tmp_path, 150, 3e-3))
+    own, other = steering_errors(tmp_path / "run", 12, 1, 16, 8)
+    # So early, leftover noise is most of both errors. The two share it, so they are compared clip by clip.
+    assert (own < other).sum() >= 10
+    assert own.mean() < 0.95 * other.mean()
+
+
 @pytest.mark.slow
 def test_depth_steers_a_frozen_unet_after_two_stages(tmp_path):
     data, first, second = tmp_path / "data", tmp_path / "first", tmp_path / "second"

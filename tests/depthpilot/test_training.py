@@ -127,7 +127,7 @@ def test_changed_depth_is_neither_taken_from_the_cache_nor_resumed_on(data, tmp_
     with pytest.raises(ValueError, match="not those that"):
         train(copy, tmp_path / "run", resume=True)
     (path.with_suffix("") / "2.npy").unlink()
-    with pytest.raises(ValueError, match=r"0001.*depth"):
+    with pytest.warns(UserWarning, match="0001 ends before frame 3"):
         train(copy, tmp_path / "other", **FROM_SCRATCH)
 
 

@@ -25,7 +25,6 @@ from colofast.pipelines.depthpilot_inputs import estimate_depth
 from colofast.pipelines.depthpilot_storage import (
     FrozenParts,
     SavedDepthPilot,
-    check_not_base,
     load_depthpilot,
     open_base,
 )
@@ -85,14 +84,13 @@ def train_depthpilot(
     """
     session = Session(DepthPilotRecipe, data, output, stage=None if stage is None else str(stage), **options)
     recipe, stage = session.recipe, _stage(session)
-    start = _starting_point(session)
+    start = _starting_point(session, stage)
     parts = start.parts if start else FrozenParts(None, DEFAULT_VAE, DEFAULT_IMAGE_ENCODER)
     codec, encoder = parts.replaced(vae=recipe.vae, image_encoder=recipe.image_encoder).load()
     parts, config = FrozenParts.of(codec, encoder), _configure(recipe, stage, start, codec, encoder)
     base = start.model.base if start and stage == "2" else None  # only then does the UNet stay the base's
     if base:
-        check_not_base(output, base)
-        logger.info("This run saves an adapter, which needs %s to stay as it is", base.name)
+        logger.info("This run saves an adapter for %s", base.name)
     estimator = DepthEstimator.load(recipe.depth_model) if recipe.depth_model and config.pda else None
     clips = _encode(session, config, codec, encoder, estimator)
 
@@ -147,11 +145,13 @@ def _stage(session: Session[DepthPilotRecipe]) -> str:
     return recipe.stage or ("2" if recipe.base or recipe.init else "joint")
 
 
-def _starting_point(session: Session[DepthPilotRecipe]) -> SavedDepthPilot | None:
+def _starting_point(session: Session[DepthPilotRecipe], stage: str) -> SavedDepthPilot | None:
     recipe = session.recipe
+    # Only an adapter goes on needing its base.
+    base = recipe.base and (session.keep("base", recipe.base) if stage == "2" else recipe.base)
     if folder := session.resumed or (recipe.init and model_folder(recipe.init)):
-        return load_depthpilot(folder, recipe.base)
-    return open_base(recipe.base) if recipe.base else None
+        return load_depthpilot(folder, base)
+    return open_base(base) if base else None
 
 
 def _configure(

@@ -21,6 +21,7 @@ from colofast.training.balancing import BalancedExamples
 from colofast.training.batches import Examples, Stream, torch_seed
 from colofast.training.board import Board, Preview
 from colofast.training.clips import EncodedClips, TrainingClips, encode_clips
+from colofast.training.kept_models import keep_model
 from colofast.training.loop import fit
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunFolder, RunState
@@ -79,6 +80,13 @@ class Session(Generic[R]):
     @property
     def encoder_dtype(self) -> torch.dtype:
         return torch.float16 if self.device.type == "cuda" and self.recipe.precision != "fp32" else torch.float32
+
+    def keep(self, option: str, source: str) -> str:
+        """The name under which a frozen model that colofast trained will go on having its present weights."""
+        if Path(source).expanduser().resolve() == self.run.path.resolve():
+            raise ValueError(f"{source} holds the {option}, which the model will need; train into another folder")
+        with self.accelerator.main_process_first():
+            return keep_model(source)
 
     def require_same(self, option: str, digest: str, description: str) -> None:
         """Records a frozen part, such as ("vae", its digest, "the VAE x"), and refuses to resume with another."""

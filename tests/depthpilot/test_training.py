@@ -73,6 +73,7 @@ def test_stage_two_changes_all_of_the_adapter_and_nothing_else(data, first_stage
 def test_killed_run_resumes_to_the_same_weights(data, first_stage, tmp_path, monkeypatch, stage):
     start = {"base": first_stage} if stage == "2" else FROM_SCRATCH
     options = start | {"stage": stage, "steps": 4, "save_every": 2, "optimizer": "muon" if stage == "1" else "adamw"}
+    options["device"] = "cpu"  # where backward passes are deterministic
     train(data, tmp_path / "unbroken", **options)
 
     def step_or_die(self, batch, step, real=Trainer.step):
@@ -88,12 +89,22 @@ def test_killed_run_resumes_to_the_same_weights(data, first_stage, tmp_path, mon
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
+def test_an_adapter_outlives_more_training_of_its_base(data, tmp_path):
+    train(data, tmp_path / "first", stage=1, **FROM_SCRATCH)
+    train(data, tmp_path / "second", base=tmp_path / "first")
+    base, adapted = weights(tmp_path / "first"), weights(tmp_path / "second")
+    train(data, tmp_path / "first", resume=True, steps=8, save_every=2)
+    assert not torch.equal(weights(tmp_path / "first")["unet.conv_in.weight"], base["unet.conv_in.weight"])
+    torch.testing.assert_close(weights(tmp_path / "second"), adapted, rtol=0, atol=0)
+    assert train(data, tmp_path / "second", resume=True, steps=3).step == 3
+
+
 def test_gradient_checkpointing_saves_memory_and_gives_the_same_weights(data, svd_folder, tmp_path):
     saved = {}
     for name, checkpointing in ("kept", False), ("recomputed", True):
         sizes = saved[name] = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
-            options = {"height": 8, "width": 8, "frames": 2, "reference_latent": True}
+            options = {"height": 8, "width": 8, "frames": 2, "reference_latent": True, "device": "cpu"}
             train(data, tmp_path / name, base=svd_folder, gradient_checkpointing=checkpointing, **options)
     assert sum(saved["recomputed"]) < sum(saved["kept"])
     torch.testing.assert_close(weights(tmp_path / "recomputed"), weights(tmp_path / "kept"))
@@ -152,7 +163,7 @@ def test_bad_options_lose_nothing(data, first_stage, second_stage, tmp_path):
     for message, options in refused.items():
         with pytest.raises(ValueError, match=message):
             train(data, tmp_path / "run", **options)
-    with pytest.raises(ValueError, match="is the base"):
+    with pytest.raises(ValueError, match="holds the base"):
         train(data, first_stage, base=first_stage, overwrite=True)
     assert not (tmp_path / "run").exists() and files_in(first_stage) == before
 

@@ -1,8 +1,12 @@
+import gc
 import os
+import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 HAS_GPU = torch.cuda.is_available()
@@ -23,6 +27,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=HAS_GPU)
+def _sharing_the_gpu(request, tmp_path_factory):
+    """Workers share one card, so tests that take gigabytes go one at a time, and give them back."""
+    is_large = re.search("int32|32_bit|billion|full_size", request.node.name)
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock") if is_large else nullcontext():
+        yield
+        if torch.cuda.memory_reserved() > 2**30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

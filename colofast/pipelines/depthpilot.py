@@ -96,7 +96,7 @@ class DepthPilotPipeline(Pipeline):
         return cls(model.eval(), *parts.replaced(vae=vae, image_encoder=image_encoder).load(), fps)
 
     def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
-        self.step.graphs.clear()
+        self.step = GuidedEulerStep(self.model)  # without its graphs, and the weights that it derived
         self.decoder_graphs.clear()
         super()._move(device, dtype)
 

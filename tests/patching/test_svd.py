@@ -349,7 +349,7 @@ def test_a_cache_serves_adapters_and_autocast_and_stands_aside_in_training():
 @pytest.mark.parametrize("size", [(32, 32), (60, 80)], ids=str)
 def test_full_size_in_half_precision(device, size):
     with device, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        unet = random_unet(small=False)
+        unet = nn.Module.to(random_unet(small=False), device)  # diffusers makes its blend weights on the CPU
         inputs = [torch.randn(shape).half() for shape in [(2, 7, 8, *size), (2,), (2, 1, 1024), (2, 3)]]
         exact = nn.Module.half(unet).float()(*(x.float() for x in inputs)).sample
         theirs = nn.Module.half(unet)(*inputs).sample

@@ -86,7 +86,7 @@ def test_the_pipeline_gives_the_same_frames_and_saves_as_diffusers_own(tmp_path)
 @pytest.mark.gpu
 def test_the_full_size_decoder_in_half_precision(device):
     with device, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        vae, latents = random_temporal_vae(small=False), torch.randn(7, 4, 60, 80).half()
+        vae, latents = nn.Module.to(random_temporal_vae(small=False), device), torch.randn(7, 4, 60, 80).half()
         exact = nn.Module.half(vae).float().decode(latents.float(), 7).sample
         theirs = nn.Module.half(vae).decode(latents, 7).sample
         colofast.patch(vae)

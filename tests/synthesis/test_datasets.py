@@ -53,6 +53,8 @@ def tiny_model():
 def _work(tmp_path, monkeypatch):
     """An empty folder but for `model` and `real`."""
     pytest.importorskip("av")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # in half precision, a batch changes a clip more
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)

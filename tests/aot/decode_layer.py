@@ -42,8 +42,9 @@ def early_accesses(kernel):
 
 def other_faults(kernel):
     yield from early_accesses(kernel)
-    # One vector load would satisfy the harness, while the weights came a number at a time.
-    if len(narrow := re.findall(r"ld\.global(?!\S*\.v[248])\S*\.[bu]16", kernel.asm["ptx"])) > 8:
+    # One vector load would satisfy the harness, while the weights came a number at a time: 32 loads or more.
+    # A 4 x 4 tile of the residual may come that way.
+    if len(narrow := re.findall(r"ld\.global(?!\S*\.v[248])\S*\.[bu]16", kernel.asm["ptx"])) > 16:
         yield f"has {len(narrow)} two-byte loads"
 
 

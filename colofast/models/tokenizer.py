@@ -1,9 +1,10 @@
 """LlamaGen's VQ tokenizer: images in [-1, 1] to a grid of codebook indices, and back."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,17 @@ COMMITMENT = 0.25  # the weight of the loss that draws the encoder's vectors to 
 # it the commitment loss soon holds them all on one code.
 SPREAD = 0.1
 _SCORES_AT_ONCE = 2**25
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """cuDNN takes fp32 as TF32 by default, which would pick other codes."""
+    setting: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, setting.fp32_precision = setting.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 class Codebook(nn.Module):
@@ -85,7 +97,8 @@ class VQTokenizer(nn.Module):
             return torch.empty((0, *grid), dtype=torch.long, device=self.device)
         tokens = []
         for part in images.split(self.images_at_once(*images.shape[2:])):
-            vectors = self._vectors(part)
+            with _exact_convolutions():
+                vectors = self._vectors(part)
             if not vectors.isfinite().all():  # an index would hide it
                 raise ValueError("encoding gave NaN or infinity: the images hold some, or the tokenizer overflows")
             tokens.append(self.quantize.nearest(vectors))

@@ -8,8 +8,8 @@ from colofast.ops.attention import (
     value_embed_attention_packed,
 )
 from colofast.ops.blend import blend
-from colofast.ops.geglu_mlp import geglu_mlp
 from colofast.ops.fp8 import fp8_linear, to_fp8
+from colofast.ops.geglu_mlp import geglu_mlp
 from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
@@ -26,8 +26,8 @@ from colofast.ops.to_uint8_frames import to_uint8_frames
 __all__ = [
     "add_layer_norm",
     "blend",
-    "geglu_mlp",
     "fp8_linear",
+    "geglu_mlp",
     "gelu_mlp",
     "group_norm_silu",
     "kan_linear",

@@ -52,9 +52,8 @@ def train_endogen(data: str | Path, output: str | Path, **options: Any) -> RunSt
     source = session.resumed or recipe.init
     start = open_model(source, "EndoGen") if source else None
     base = start.model.config if start else EndoGenConfig.preset(recipe.preset or DEFAULT_PRESET)
-    name = recorded_name(recipe.tokenizer or (start.vae_name if start else DEFAULT_TOKENIZER))
-    if Path(name) == Path(output).resolve():
-        raise ValueError(f"{output} holds the tokenizer, which the model will need; train into another folder")
+    name = recipe.tokenizer or (start.vae_name if start else DEFAULT_TOKENIZER)
+    name = recorded_name(session.keep("tokenizer", name))
     tokenizer = load_tokenizer(name)
     if start:
         check_tokenizer(base, tokenizer, name)

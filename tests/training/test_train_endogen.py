@@ -97,6 +97,16 @@ def test_a_resumed_tokenizer_equals_an_unbroken_one(data, tmp_path, common):
     assert_same_weights(tmp_path / "parts", tmp_path / "whole")
 
 
+def test_a_model_outlives_more_training_of_its_tokenizer(data, train, tmp_path, common):
+    options = {"preset": "tiny-8", "height": 8, "width": 8, "batch_size": 2}
+    train_tokenizer(data, tmp_path / "vq", steps=1, **options, **common)
+    train("run", tokenizer=tmp_path / "vq")
+    before = load_tokenizer(tmp_path / "vq").codebook_digest()
+    train_tokenizer(data, tmp_path / "vq", steps=3, resume=True, **common)
+    assert load_tokenizer(tmp_path / "vq").codebook_digest() != before
+    assert colofast.load(tmp_path / "run").tokenizer.codebook_digest() == before
+
+
 def test_tokens_are_encoded_once_and_the_tokenizer_may_move_but_not_change(train, tmp_path, monkeypatch):
     train("run")
     monkeypatch.delattr(VQTokenizer, "encode")

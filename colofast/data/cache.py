@@ -149,7 +149,7 @@ class LatentCache:
 def _unbroken_chunks(items: Iterable[tuple], size: int, interval: int) -> Iterator[list[tuple]]:
     """Up to `size` items at a time, never across a gap in their frame numbers."""
     for _, part in itertools.groupby(enumerate(items), lambda pair: pair[1][0] - pair[0] * interval):
-        while chunk := [item for _, item in itertools.islice(part, size)]:  # noqa: B031
+        while chunk := [item for _, item in itertools.islice(part, size)]:
             yield chunk
 
 

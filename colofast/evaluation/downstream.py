@@ -100,8 +100,20 @@ class Downstream:
             if len(values) > 1 and name in tested and set(values) & set(synthetic.get(name, ()))
         }
 
-    def has_masks(self) -> bool:
-        return bool(_with_masks(self.training) and _with_masks(self.test) and self.synthetic)
+    def can_segment(self) -> bool:
+        """There are masks to train on, and masks to test on that are not all empty."""
+        has_clips = bool(_with_masks(self.training) and self.synthetic)
+        return has_clips and any(clip[..., 3].any() for clip in self._shrunk(self.test).masked())
+
+    def check(self) -> None:
+        """Raises now what would otherwise end the evaluation late."""
+        for _ in chain(self._shrunk(self.training).masked(), self._shrunk(self.test).masked()):
+            pass
+        if not self.attributes() and not self.can_segment():
+            raise ValueError(
+                "no downstream test can run: classification needs an attribute with two classes, named alike in the "
+                "training, held-out and synthetic clips, and segmentation needs masks for training and held-out clips"
+            )
 
     def classification(self) -> Experiment | None:
         if not (attributes := self.attributes()):
@@ -139,10 +151,9 @@ class Downstream:
             return self._experiment(network, trial, real, synthetic, test)
 
     def segmentation(self) -> Experiment | None:
-        """None where there are no masks, or only empty ones to test on."""
-        real, test = self._shrunk(_with_masks(self.training)), self._shrunk(_with_masks(self.test))
-        if not self.has_masks() or not any(clip[..., 3].any() for clip in test.masked()):
+        if not self.can_segment():
             return None
+        real, test = self._shrunk(_with_masks(self.training)), self._shrunk(_with_masks(self.test))
         synthetic, width = self._shrunk(self.synthetic), PRESETS[self.settings.preset].segmenter_width
         with (
             stored(chain.from_iterable(real.masked())) as labelled,

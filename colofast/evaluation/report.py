@@ -44,12 +44,13 @@ def write_report(evaluation: Evaluation, folder: str | Path, *, overwrite: bool 
     )
     templates.filters["histogram"] = _histogram
     show_real = evaluation.settings.show_real
-    flagged = {match.video for match in evaluation.copies.flagged} if evaluation.copies else set()
+    copies = evaluation.copies
+    hidden = {*(match.video for match in copies.flagged), *copies.unchecked} if copies else set()
     page = templates.get_template(HTML_NAME).render(
         **figures,
         notice=SYNTHETIC_NOTICE,
         show_real=show_real,
-        synthetic_gallery=list(_gallery(evaluation.synthetic.where(lambda row: row.video not in flagged))),
+        synthetic_gallery=list(_gallery(evaluation.synthetic.where(lambda row: row.video not in hidden))),
         real_gallery=list(_gallery(evaluation.real)) if show_real else [],
         pairs=list(_nearest_pairs(evaluation)) if show_real else [],
     )

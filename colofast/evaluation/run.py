@@ -53,11 +53,8 @@ def evaluate(
         raise ValueError(f"FVD and CD-FVD take clips of {PAPERS_FRAMES} frames, and these have {real_clips.frames}")
     training, test = (real_clips.among(rows) for rows in (training_rows, test_rows))
     downstream = Downstream(training, synthetic_clips, test, settings, device, progress)
-    if settings.downstream and not (downstream.attributes() or downstream.has_masks()):
-        raise ValueError(
-            "no downstream test can run: classification needs an attribute with two classes, named alike in the "
-            "training, held-out and synthetic clips, and segmentation needs masks for training and held-out clips"
-        )
+    if settings.downstream:
+        downstream.check()
 
     for per_frame, name in ((True, settings.frame_network), (False, settings.video_network)):
         if name == "small":

@@ -128,14 +128,15 @@ def _subsets(real: Sequence[Clip], synthetic: Sequence[Clip], left_out: frozense
     """All the clips, then each class of each attribute that both sets have."""
     rows, shared = [*real, *synthetic], attributes_of(real).keys() & attributes_of(synthetic).keys()
     classes = [(name, value) for name, values in attributes_of(rows).items() if name in shared for value in values]
-    rng = random.Random(seed)
     for name, value in [(None, None), *classes]:
         numbers = [number for number, row in enumerate(rows) if name is None or row.labels.get(name) == value]
-        rng.shuffle(numbers)
         reals = [number for number in numbers if number < len(real) and real[number].video not in left_out]
         first, second = ([reals[index] for index in half] for half in halves([rows[number] for number in reals], seed))
-        rng.shuffle(first)  # or pairs would join clips of one class more often than chance does
-        yield _Subset(name, value, reals, [number for number in numbers if number >= len(real)], (first, second))
+        others = [number for number in numbers if number >= len(real)]
+        rng = random.Random(seed)
+        for part in (first, second, others):  # the synthetic last, so that every generator meets the same baseline
+            rng.shuffle(part)
+        yield _Subset(name, value, reals, others, (first, second))
 
 
 def _gather(rows: Sequence[Tensor], numbers: _Numbers) -> Tensor:
@@ -157,6 +158,8 @@ def _distance(network: Network, features: Sequence[Tensor], subset: _Subset) -> 
         score.real_halves = between(first, second)
         if len(subset.synthetic) >= len(second):
             score.at_half_size = between(first, subset.synthetic[: len(second)])
+        elif score.value is not None:
+            score.notes.append("Fewer synthetic clips than a real half has, so the baseline is not like for like.")
     return score
 
 

@@ -14,6 +14,7 @@ CONFIDENCE = 0.95  # FixMatch's threshold for a pseudo-label
 _LEVELS = 4
 _RATE_TIMES_WIDTH = 0.08
 _START_LOGIT = -2.0  # foreground is rare; from even odds, a short run spends its steps on learning that
+_CROSS_ENTROPY_WEIGHT = 0.2  # beside Dice; at 1, short runs often end up predicting no foreground at all
 _JITTER, _CUTOUT = 0.4, 0.4
 
 
@@ -93,14 +94,14 @@ def fixmatch_loss(model: Callable[[Tensor], Tensor], pixels: Tensor, rng: np.ran
         probability = model(pixels).sigmoid()
     confident = torch.maximum(probability, 1 - probability) >= CONFIDENCE
     logits = model(_strongly_altered(pixels, rng))
-    return F.binary_cross_entropy_with_logits(logits, probability.round(), confident.float())
+    return _CROSS_ENTROPY_WEIGHT * F.binary_cross_entropy_with_logits(logits, probability.round(), confident.float())
 
 
 def _mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
     """Cross-entropy, and soft Dice so that a small polyp is worth finding."""
     probability = logits.sigmoid()
     dice = (2 * (probability * masks).sum() + 1) / (probability.sum() + masks.sum() + 1)
-    return F.binary_cross_entropy_with_logits(logits, masks) + 1 - dice
+    return _CROSS_ENTROPY_WEIGHT * F.binary_cross_entropy_with_logits(logits, masks) + 1 - dice
 
 
 def _strongly_altered(pixels: Tensor, rng: np.random.Generator) -> Tensor:

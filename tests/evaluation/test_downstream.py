@@ -47,6 +47,12 @@ def test_the_segmenter_finds_polyps_with_fixmatch(device):
     assert 2 * (true & predicted).sum() / (true.sum() + predicted.sum()) > 0.4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_run_does_not_end_on_empty_masks(seed):
+    labelled = np.concatenate([np.concatenate([s.frames, s.masks[..., None]], -1)[::4] for s in map(phantom, REAL)])
+    assert train_segmenter(labelled, steps=120, seed=seed).predict(labelled[..., :3]).mean() > 0.01
+
+
 def test_fixmatch_teaches_only_confident_pixels_on_an_altered_copy():
     weak, strong, seen = torch.tensor([[[4.0, -4.0, 2.0, -2.0]]]), torch.zeros(1, 1, 4, requires_grad=True), []
 
@@ -114,3 +120,11 @@ def test_tests_that_cannot_run_are_refused(tmp_path):
         evaluate(bare, bare, holdout=0, **QUICK)
     with pytest.raises(ValueError, match="no downstream test can run"):
         evaluate(bare, bare, holdout=0.5, trust_holdout=True, **QUICK)
+
+
+def test_missing_masks_are_refused_before_any_training(tmp_path, monkeypatch):
+    subjects = [phantom(0)._replace(masks=phantom(0).masks[:1]), *map(phantom, REAL[1:6])]
+    real = with_splits(write_clips(tmp_path / "real", subjects), ["train"] * 3 + ["test"] * 3)
+    monkeypatch.setattr("colofast.evaluation.downstream.train_classifier", None)
+    with pytest.raises(ValueError, match="each frame needs a map"):
+        evaluate(real, real, trust_holdout=True, **QUICK)

@@ -62,6 +62,13 @@ def test_a_class_is_scored_on_its_own_clips(real, fresh):
     assert len(scores) == 3 * (1 + 3 + 2) and not {"FID", "IS"} & {score.name for score in scores}
 
 
+def test_every_generator_meets_the_same_baseline(real, fresh):
+    some = replace(clips_of(real), rows=real.clips[:24])
+    first, second = (score_clips(some, replace(clips_of(fresh), rows=fresh.clips[:n]), [COLOURS]) for n in (6, 18))
+    assert [score.real_halves for score in first] == [score.real_halves for score in second]
+    assert "not like for like" in first[0].notes[0] and not second[0].notes
+
+
 def test_a_collapsed_generator_has_no_diversity(real, tmp_path):
     collapsed = write_clips(tmp_path / "collapsed", [phantom(FRESH[0])] * 5)
     score = next(score for score in score_clips(clips_of(real), clips_of(collapsed), [COLOURS]) if "div" in score.name)

@@ -25,6 +25,7 @@ BRIEF = {"--steps": 2, "--warmup-steps": 1, "--decay-steps": 1, "--clips": 24, "
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
+    pytest.importorskip("av")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 

@@ -16,7 +16,8 @@ def generate(tmp_path, monkeypatch, capsys):
     pipe.save_pretrained("model")
 
     def run(options):
-        return main(f"generate -m model --label polyp --steps 1 --seed 3 {options}".split()), capsys.readouterr().err
+        command = f"generate -m model --label polyp --steps 1 --seed 3 --device cpu {options}"
+        return main(command.split()), capsys.readouterr().err
 
     run.expected = lambda seed, count: take(start(pipe, generator=seeded(seed), num_inference_steps=1), count)
     return run
@@ -31,11 +32,13 @@ def test_more_frames_than_the_model_was_trained_on_are_streamed_without_a_warnin
 
 
 def test_five_hundred_frames(generate):
+    pytest.importorskip("av")
     assert generate("--frames 500 -o clip.mp4")[0] == 0
     assert sum(1 for _ in read_frames("clip.mp4")) == 500
 
 
 def test_a_stream_that_fails_leaves_no_file(generate, monkeypatch, tmp_path):
+    pytest.importorskip("av")
     frames = iter(generate.expected(0, 9))
 
     def fail_at_the_tenth(_):
@@ -56,6 +59,7 @@ def test_fp8_is_recorded_in_the_file(generate):
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.gif", "frames"])
 def test_each_frame_is_written_before_the_next_is_asked_for(tmp_path, name):
+    pytest.importorskip("av")
     sizes, rng = [], np.random.default_rng(0)
 
     def frames():

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from colofast.cli import main
 from colofast.data import open_dataset, read_frames
-from colofast.data.phantom import PHANTOM_ATTRIBUTES, render, render_phantom
+from colofast.data.phantom import PHANTOM_ATTRIBUTES, render, render_phantom, write_phantom
 from colofast.data.phantom.colon import Colon
 from colofast.data.phantom.tracing import REACH
+from tests.clips import files_in
 
 POLYP = {"finding": "polyp"}
 seeds = st.integers(0, 2**40)
@@ -103,6 +104,13 @@ def test_a_gpu_renders_the_same_clip():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         render_phantom(0, **arguments)
+
+
+def test_a_seed_gives_the_same_files(tmp_path):
+    pytest.importorskip("av")
+    for name in "first", "second":
+        write_phantom(tmp_path / name, 18, frames=8, height=32, width=32)
+    assert files_in(tmp_path / "first") == files_in(tmp_path / "second")
 
 
 @pytest.mark.parametrize(("width", "height"), [(24, 16), (15, 11)])

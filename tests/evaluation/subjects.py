@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from PIL import Image, ImageFilter
 
 from colofast.data import Clip, open_dataset, write_dataset
@@ -59,8 +60,7 @@ def blurred(frames, radius):
 
 
 def reencoded(frames, crf=28):
-    import av
-
+    av = pytest.importorskip("av")
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=12, options={"crf": str(crf), "threads": "1"})

@@ -15,6 +15,7 @@ SMALLER = {"paper": "tiny --vae none --frames 4", "128x128": "4x4", "640x512": "
 
 
 def test_the_documented_commands_run(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("av")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert main(f"phantom -o {tmp_path / 'VIDEOS'} --clips 6 --frames 4 --size 20x16".split()) == 0

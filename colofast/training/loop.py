@@ -117,8 +117,10 @@ def _validate(trainer: Trainer, held_out: Examples, state: RunState) -> None:
     """Adds the held-out loss to the log's last row. The processes share the samples."""
     settings, accelerator = trainer.settings, trainer.accelerator
     size = settings.clips_per_pass(accelerator.num_processes)
-    own = range(accelerator.process_index, settings.validation_samples, accelerator.num_processes)
-    numbers = (own[start : start + size] for start in range(0, len(own), size))
+    samples = range(settings.validation_samples)
+    # Whole batches are dealt out, since a loss such as the tokenizer's depends on which samples share one.
+    starts = samples[::size][accelerator.process_index :: accelerator.num_processes]
+    numbers = (samples[start : start + size] for start in starts)
     loss = trainer.evaluate(batches(held_out, _HELD_OUT_SEED, numbers, trainer.device))
     lowest = next((row["held_out_loss"] for row in state.log if row["step"] == state.best_step), math.inf)
     if settings.patience and loss < lowest:

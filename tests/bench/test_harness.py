@@ -33,7 +33,7 @@ def test_every_case_runs_and_resumes(tmp_path):
     declared = {workload.key for module in case_modules() for workload in module.workloads("small")}
     assert set(map(results.key_of, rows)) == declared
 
-    bench("--results", tmp_path, "modulated_norm.*forward")  # with its compiled rival
+    bench("--results", tmp_path, "^modulated_norm .*forward")  # with its compiled rival
     again = results.read(tmp_path / "cpu.csv")
     assert len(again) == len(rows) + 1
     assert all(row["ms"] for row in again)

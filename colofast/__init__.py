@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from colofast.patching import compare, patch, unpatch
     from colofast.pipelines import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["backend", "compare", "load", "models", "nn", "ops", "patch", "unpatch"]
 
 _HOME = {

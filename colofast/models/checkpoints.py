@@ -2,12 +2,15 @@
 
 import argparse
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def first_line(error: BaseException) -> str:
@@ -48,3 +51,11 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{name} is {tuple(value.shape)}, and the model needs {tuple(expected[name].shape)}")
     # Copied even when already fp32: safetensors maps its file, which the user may go on to replace.
     model.load_state_dict({name: value.to(torch.float32, copy=True) for name, value in weights.items()}, assign=True)
+
+
+def with_weights(model_class: Callable[[Any], M], config: Any, weights: Mapping[str, Tensor]) -> M:
+    """An fp32 model in evaluation mode that takes over `weights`, without spending time on initial values."""
+    with torch.device("meta"):
+        model = model_class(config)
+    load_weights(model, weights)
+    return model.eval()

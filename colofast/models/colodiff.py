@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from colofast import ops
-from colofast.models.checkpoints import load_weights, read_weights
+from colofast.models.checkpoints import read_weights, with_weights
 from colofast.models.colodiff_config import ColoDiffConfig
 from colofast.models.colodiff_fp8 import Fp8Block
 from colofast.models.embeddings import TIME_FEATURES, frame_table, position_table, timestep_features
@@ -180,11 +180,7 @@ class ColoDiff(nn.Module):
 
     @classmethod
     def from_weights(cls, config: ColoDiffConfig, weights: Mapping[str, Tensor]) -> Self:
-        """An fp32 model that takes over `weights`, without spending time on initial values."""
-        with torch.device("meta"):
-            model = cls(config)
-        load_weights(model, weights)
-        return model.eval()
+        return with_weights(cls, config, weights)
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, num_heads: int | None = None) -> Self:

@@ -11,7 +11,7 @@ from torch import nn
 
 from colofast import ops
 from colofast.nn import GeluMLP, TimeStreamAttention, ValueEmbedAttention
-from colofast.nn.mlp import is_plain, is_plain_linear
+from colofast.nn.guards import is_plain, is_plain_linear
 from colofast.ops.fp8 import Fp8Rows, linear_obstacle
 
 

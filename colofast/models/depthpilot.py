@@ -1,7 +1,6 @@
 """DepthPilot: Stable Video Diffusion's UNet, with depth let in by PDA and a KAN after each block."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.models.checkpoints import load_weights
 from colofast.models.depthpilot_config import DEPTH_ENTERS_AFTER, DepthPilotConfig
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.nn import KANLinear
@@ -114,13 +112,6 @@ class DepthPilot(nn.Module):
         levels = len(AutoencoderKLTemporalDecoder.load_config(str(name), subfolder="vae")["block_out_channels"])
         model = cls(DepthPilotConfig.of_unet(unet.config, **{"downscale": 2 ** (levels - 1)} | changes), unet)
         model.base = Base(recorded_name(name), model.unet_digest())
-        return model
-
-    @classmethod
-    def from_weights(cls, config: DepthPilotConfig, weights: Mapping[str, Tensor]) -> Self:
-        with torch.device("meta"):
-            model = cls(config)
-        load_weights(model, weights)
         return model
 
     def adapted(self, **changes: Any) -> Self:

@@ -16,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 
 from colofast import ops
 from colofast.models import endogen_decoding
-from colofast.models.checkpoints import load_weights, read_weights
+from colofast.models.checkpoints import read_weights, with_weights
 from colofast.models.checks import check_indices
 from colofast.models.endogen_config import HEAD_DIM, EndoGenConfig
 from colofast.nn import SATMask
+from colofast.nn.guards import is_plain
 from colofast.ops.sample_tokens import TokenSampling
-from colofast.patching.guards import is_plain
 from colofast.sampling import Generators
 
 CLASS_TABLE = "cls_embedding.embedding_table.weight"
@@ -221,12 +221,9 @@ class EndoGen(nn.Module):
 
     @classmethod
     def from_weights(cls, config: EndoGenConfig, weights: Mapping[str, Tensor]) -> Self:
-        """An fp32 model that takes over `weights`, without spending time on initial values."""
-        with torch.device("meta"):
-            model = cls(config)
-        load_weights(model, weights)
+        model = with_weights(cls, config, weights)
         model._make_rope()
-        return model.eval()
+        return model
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, grid_size: int = 32, **fields: Any) -> Self:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from colofast.nn.mlp import is_plain
+from colofast.nn.guards import is_plain
 from colofast.ops.decode_layer import LayerWeights, Position, cached_attention, decode_layer_, decode_logits
 from colofast.ops.sample_tokens import TokenSampling, noise_size, race_noise_, sample_tokens
 from colofast.sampling import Generators, GraphCache, draw_noise

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from colofast.models.checkpoints import load_weights, read_weights
+from colofast.models.checkpoints import read_weights, with_weights
 from colofast.models.checks import check_indices
 from colofast.models.codec import CHUNK_PIXELS_CPU, CHUNK_PIXELS_GPU
 from colofast.models.tokenizer_blocks import Coder
@@ -145,11 +145,7 @@ class VQTokenizer(nn.Module):
 
     @classmethod
     def from_weights(cls, config: VQTokenizerConfig, weights: Mapping[str, Tensor]) -> Self:
-        """An fp32 tokenizer that takes over `weights`, without spending time on initial values."""
-        with torch.device("meta"):
-            tokenizer = cls(config)
-        load_weights(tokenizer, weights)
-        return tokenizer.eval()
+        return with_weights(cls, config, weights)
 
     @classmethod
     def from_released(cls, weights: Mapping[str, Tensor]) -> Self:

@@ -4,17 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-
-
-def is_plain(layer: nn.Module, *kinds: type) -> bool:
-    """Whether the layer is one of `kinds` and no more: no adapter, subclass, hook or replaced forward."""
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return type(layer) in kinds and not hooked and "forward" not in vars(layer)
-
-
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether the layer's weight and bias are all there is to it."""
-    return is_plain(layer, nn.Linear) and layer.bias is not None and type(layer.weight) in (nn.Parameter, Tensor)
+from colofast.nn.guards import is_plain_linear
 
 
 class GeluMLP(nn.Module):

@@ -90,6 +90,11 @@ def dense(x: Tensor | None) -> Any:
     return None if x is None else x.contiguous()
 
 
+def dense_rows(x: Tensor | None) -> Any:
+    """An optional tensor with adjacent values along its last axis, for a kernel that takes the other strides."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)

@@ -55,7 +55,9 @@ def _forward(
         losses[rows] = row_losses(logits, targets[rows].contiguous(), needs_x or needs_weight)
         if needs_x:
             torch.mm(logits, weight, out=dx[rows])
-        if needs_weight:
+        if needs_weight and x.dtype == dweight.dtype:
+            dweight.addmm_(logits.T, x[rows])
+        elif needs_weight:
             dweight.add_(logits.T @ (x[rows] / _HEADROOM), alpha=_HEADROOM)
         del logits  # or two chunks would be alive at once
     return losses, dx, dweight

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, compute_dtype, dense, triton_obstacle
+from colofast.ops.backend import (
+    HAS_TRITON,
+    broadcasts_to,
+    check_alike,
+    choose,
+    compute_dtype,
+    dense,
+    dense_rows,
+    triton_obstacle,
+)
 from colofast.ops.fp8 import FP8, Fp8Rows, hardware_obstacle, to_fp8_ref
 
 if HAS_TRITON:
@@ -25,16 +34,12 @@ def modulated_norm_ref(
     return x, torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale).to(compute_dtype(x))
 
 
-def _dense_rows(x: Tensor | None) -> Any:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
-
-
 @torch.library.custom_op("colofast::modulated_norm", mutates_args=())
 def _forward(
     x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
     code: Tensor | None, code_repeat: int,
 ) -> list[Tensor]:  # fmt: skip
-    modulated = dense(x), _dense_rows(shift), _dense_rows(scale), dense(branch), _dense_rows(gate)
+    modulated = dense(x), dense_rows(shift), dense_rows(scale), dense(branch), dense_rows(gate)
     return modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
 
 
@@ -54,7 +59,7 @@ def _backward(
 ) -> list[Tensor]:
     dresidual = None if branch is None else dense(grads[1])
     return modulated_norm_bwd(
-        dense(grads[0]), dresidual, dense(residual), _dense_rows(scale), dense(branch), _dense_rows(gate), eps
+        dense(grads[0]), dresidual, dense(residual), dense_rows(scale), dense(branch), dense_rows(gate), eps
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, choose, dense_rows, triton_obstacle
 
 if HAS_TRITON:
     from colofast.kernels.rope import rope_bwd, rope_fwd
@@ -25,13 +25,9 @@ def rope_ref(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rotate_pairs(q, table), rotate_pairs(k, table), v
 
 
-def _adjacent_channels(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
 @torch.library.custom_op("colofast::rope", mutates_args=())
 def _forward(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return rope_fwd(_adjacent_channels(qkv), table.contiguous())
+    return rope_fwd(dense_rows(qkv), table.contiguous())
 
 
 @_forward.register_fake
@@ -41,7 +37,7 @@ def _(qkv: Tensor, table: Tensor) -> tuple[Tensor, ...]:
 
 @torch.library.custom_op("colofast::rope_backward", mutates_args=())
 def _backward(dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor) -> Tensor:
-    return rope_bwd(_adjacent_channels(dq), _adjacent_channels(dk), _adjacent_channels(dv), table.contiguous())
+    return rope_bwd(dense_rows(dq), dense_rows(dk), dense_rows(dv), table.contiguous())
 
 
 @_backward.register_fake

@@ -18,9 +18,9 @@ from diffusers.models.unets.unet_2d_blocks import DownEncoderBlock2D, UNetMidBlo
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
+from colofast.nn.guards import any_observed, is_plain
 from colofast.patching import autoencoder_rewrites as rewrites
 from colofast.patching.clip_cache import Derive, afresh
-from colofast.patching.guards import any_observed, is_plain
 from colofast.patching.pending import (
     Pending,
     add_biases,

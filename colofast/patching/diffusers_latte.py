@@ -13,10 +13,9 @@ from diffusers.models.transformers.latte_transformer_3d import LatteTransformer3
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.mlp import is_plain_linear
+from colofast.nn.guards import is_plain, is_plain_linear
 from colofast.patching import video_blocks
 from colofast.patching.diffusers_checks import attention_objection, foreign_forward
-from colofast.patching.guards import is_plain
 from colofast.patching.swap import Decision, Leave, Patched, Swap
 from colofast.patching.video_blocks import TakesFrames, ignores_layout, is_idle, takes_frames
 

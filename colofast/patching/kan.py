@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.nn.guards import is_observed
 from colofast.nn.kan import KANForward, KANLinear
-from colofast.patching.guards import is_observed
 from colofast.patching.recognise import Miniature, decide, has
 from colofast.patching.swap import Decision, Leave, Patched, Swap
 

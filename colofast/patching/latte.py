@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.mlp import is_plain_linear
+from colofast.nn.guards import is_observed, is_plain_linear
 from colofast.patching import video_blocks
-from colofast.patching.guards import is_observed
 from colofast.patching.recognise import Miniature, Stub, argument_names, decide, has
 from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
 from colofast.patching.video_blocks import TakesFrames, ignores_layout, is_idle, takes_frames

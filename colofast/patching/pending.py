@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.nn.guards import any_observed, is_plain
 from colofast.ops.backend import compute_dtype
 from colofast.patching import autoencoder_rewrites as rewrites
 from colofast.patching.clip_cache import Derive, afresh
-from colofast.patching.guards import any_observed, is_plain
 
 _NARROW = 4  # output channels up to which a convolution is better done as a matrix product
 

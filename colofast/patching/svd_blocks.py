@@ -13,9 +13,9 @@ import torch
 from diffusers.models.unets import unet_3d_blocks as stock
 from torch import Tensor
 
+from colofast.nn.guards import is_observed
 from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder_blocks import run_attention, run_downsample, run_upsample
-from colofast.patching.guards import is_observed
 from colofast.patching.pending import Pending, call_layer, channels_last
 from colofast.patching.svd_layers import Conditions, VideoLayer
 

@@ -16,10 +16,10 @@ from diffusers.models.resnet import AlphaBlender, ResnetBlock2D, TemporalResnetB
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.nn.guards import is_observed
 from colofast.ops.backend import compute_dtype
 from colofast.patching.clip_cache import Derive, afresh
 from colofast.patching.diffusers_checks import attention_objection
-from colofast.patching.guards import is_observed
 from colofast.patching.pending import channels_last
 from colofast.patching.swap import Patched
 from colofast.patching.video_blocks import is_dropping

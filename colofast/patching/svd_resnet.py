@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from colofast.nn.guards import is_plain
 from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder_blocks import run_resnet
-from colofast.patching.guards import is_plain
 from colofast.patching.pending import Pending, add_biases, channels_last, run_norm
 from colofast.patching.svd_layers import Conditions, Path, VideoLayer, as_images, as_tokens, mix
 

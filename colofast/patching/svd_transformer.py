@@ -14,9 +14,8 @@ from diffusers.models.transformers.transformer_temporal import TransformerTempor
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.mlp import is_plain_linear
+from colofast.nn.guards import is_plain, is_plain_linear
 from colofast.ops.backend import compute_dtype
-from colofast.patching.guards import is_plain
 from colofast.patching.pending import Pending, add_biases, run_norm
 from colofast.patching.svd_layers import Conditions, Path, VideoLayer, as_images, as_tokens, mix
 

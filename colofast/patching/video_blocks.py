@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from colofast.patching.guards import is_observed, is_plain
+from colofast.nn.guards import is_observed, is_plain
 from colofast.patching.swap import Patched
 
 MODEL_GAIN = "no temporal transposes, unless a hook, dropout or an unknown adapter would notice"

@@ -14,11 +14,12 @@ from colofast.data import weights_digest
 from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec, latent_size
 from colofast.pipelines import ColoDiffPipeline, SavedModel, load_model
 from colofast.pipelines.colodiff import MAX_FRAMES
+from colofast.pipelines.importing import open_model
+from colofast.pipelines.sources import is_checkpoint_file
 from colofast.training.colodiff_objective import ColoDiffExamples, ColoDiffObjective, encode_posterior
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunState
 from colofast.training.session import Session, given_fields
-from colofast.training.starting_point import is_checkpoint_file, open_weights
 
 DEFAULT_PRESET = "small"
 # The recipe's fields that are also the model's.
@@ -96,7 +97,8 @@ def train_colodiff(data: str | Path, output: str | Path, **options: Any) -> RunS
 def _starting_point(session: Session[ColoDiffRecipe]) -> SavedModel | None:
     if session.resumed:
         return load_model(session.resumed)
-    return open_weights(session.recipe.init, session.recipe.num_heads) if session.recipe.init else None
+    recipe = session.recipe
+    return open_model(recipe.init, "ColoDiff", recipe.num_heads) if recipe.init else None
 
 
 def _configure(recipe: ColoDiffRecipe, start: SavedModel | None, codec: FrameCodec) -> ColoDiffConfig:

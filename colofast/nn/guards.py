@@ -1,6 +1,8 @@
-"""Checks that a patched `forward` makes on every call, since hooks and adapters can arrive after `patch`."""
+"""Checks that a fused `forward` makes on every call, since hooks and adapters can arrive at any time."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 
@@ -19,9 +21,14 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
-def is_plain(module: object, cls: type[nn.Module]) -> bool:
-    """Whether `module` is exactly a `cls` that nothing observes, so that a kernel may do its work instead."""
-    return type(module) is cls and not is_observed(module)
+def is_plain(module: Any, *kinds: type) -> bool:
+    """Whether `module` is exactly one of `kinds` and nothing observes it, so that a kernel may do its work instead."""
+    return type(module) in kinds and not is_observed(module)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether the layer's weight and bias are all there is to it."""
+    return is_plain(layer, nn.Linear) and layer.bias is not None and type(layer.weight) in (nn.Parameter, Tensor)
 
 
 def any_observed(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 def check_free(path: str | Path, overwrite: bool = False) -> None:
     """Raise unless `path` is unused, an empty folder, or may be replaced."""
-    path = Path(path)
+    path = Path(path).expanduser()
     taken = any(path.iterdir()) if path.is_dir() else path.exists()
     if taken and not overwrite:
         raise ValueError(f"{path} already exists; choose another name, or replace it with --overwrite (overwrite=True)")
@@ -19,7 +19,7 @@ def check_free(path: str | Path, overwrite: bool = False) -> None:
 @contextmanager
 def staged(path: str | Path, *, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch path to make a file or folder at. It becomes `path` only if the block succeeds."""
-    path = Path(path).resolve()
+    path = Path(path).expanduser().resolve()
     check_free(path, overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:

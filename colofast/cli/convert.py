@@ -53,7 +53,10 @@ def convert(
     from colofast.models.sgp import check_tokenizer
     from colofast.pipelines import importing, storage
     from colofast.pipelines.sources import model_folder
+    from colofast.training.kept_models import keep_model
 
+    if (output / "checkpoints").exists():
+        raise ValueError(f"{output} is a run, whose model is its checkpoints'; name a new folder")
     check_writable(output)
     check_free(output, overwrite)
     if fps is not None:
@@ -65,6 +68,8 @@ def convert(
     if not importing.is_imported(source):
         model_class = storage.read_description(folder := model_folder(source))["model_class"]
         _check_options(model_class, source, context.params)
+        if num_heads:
+            raise ValueError(f"--num-heads does not apply to {source}, which records its own; leave it out")
         if model_class not in storage.KINDS:
             _copy(folder, output, {"vae": recorded, "fps": fps}, dtype, overwrite)
             say(f"Wrote {output}: {model_class}")
@@ -78,6 +83,7 @@ def convert(
         model = model.resized(model.config.sized(frames, height, width))
     if tokenizer:
         check_tokenizer(model.config, importing.load_tokenizer(tokenizer), tokenizer)
+        recorded = recorded_name(keep_model(tokenizer))
     storage.save_model(output, model.to(dtype), recorded or saved.vae_name, fps or saved.fps, overwrite)
     say(f"Wrote {output}: {_summary(model_class, model.config)}")
 

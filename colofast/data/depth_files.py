@@ -83,8 +83,11 @@ def _stored_maps(source: Path) -> Iterator[tuple[str, np.ndarray]]:
         raise ValueError(f"{source} does not exist; name a depth image, a .npy file, a video or a folder of maps")
     if not source.is_dir() and source.suffix.lower() not in (*_MAP_SUFFIXES, *VIDEO_SUFFIXES):
         raise ValueError(f"cannot read depth from {source}; name a PNG or TIFF, a .npy file, a video or a folder")
-    for path in depth_files(source) if source.is_dir() else [source]:
+    paths = depth_files(source) if source.is_dir() else [source]
+    for path in paths:
         for number, values in enumerate(_file_frames(path)):
+            if number and len(paths) > 1:
+                raise ValueError(f"{source} holds the depth of several clips; name one, such as {path}")
             name = f"frame {number} of {path}" if number else str(path)
             yield name, as_grey(values, name)
 

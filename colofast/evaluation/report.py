@@ -46,11 +46,13 @@ def write_report(evaluation: Evaluation, folder: str | Path, *, overwrite: bool 
     show_real = evaluation.settings.show_real
     copies = evaluation.copies
     hidden = {*(match.video for match in copies.flagged), *copies.unchecked} if copies else set()
+    # A set that is not marked as synthetic may be real video, given in the wrong place.
+    may_show = show_real or bool(evaluation.synthetic.dataset.description.get("synthetic"))
     page = templates.get_template(HTML_NAME).render(
         **figures,
         notice=SYNTHETIC_NOTICE,
         show_real=show_real,
-        synthetic_gallery=list(_gallery(evaluation.synthetic.where(lambda row: row.video not in hidden))),
+        synthetic_gallery=list(_gallery(evaluation.synthetic.where(lambda row: may_show and row.video not in hidden))),
         real_gallery=list(_gallery(evaluation.real)) if show_real else [],
         pairs=list(_nearest_pairs(evaluation)) if show_real else [],
     )

@@ -41,6 +41,8 @@ def evaluate(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     real_set = open_dataset(real, labels=settings.labels, layout=settings.layout, attributes=settings.attributes)
     synthetic_set = open_dataset(synthetic)
+    if "generator" in real_set.description and "generator" not in synthetic_set.description:
+        raise ValueError(f"{real} was generated and {synthetic} was not; give the real clips first")
     training_rows, held_out = hold_out(real_set.clips, settings.holdout)
     # Validation clips may have chosen the generator's checkpoint, so a table's test clips are preferred.
     test_rows = [row for row in real_set.clips if row.split == "test" and settings.holdout is None] or held_out

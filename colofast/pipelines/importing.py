@@ -9,7 +9,7 @@ from colofast.models import DEFAULT_VAE, ColoDiff, EndoGen, VQTokenizer
 from colofast.models.checkpoints import first_line, read_weights
 from colofast.pipelines.download import cached_checkpoint
 from colofast.pipelines.sources import BUILT_IN, Release, built_in, is_checkpoint_file, model_folder
-from colofast.pipelines.storage import SavedModel, kind_name, load_model
+from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE, SavedModel, kind_name, load_model
 
 DEFAULT_TOKENIZER, _TOKENIZER_FILE = "FoundationVision/LlamaGen", "vq_ds16_c2i.pt"
 
@@ -28,6 +28,8 @@ def open_model(source: str | Path, expected: str | None = None, num_heads: int |
         return load_model(model_folder(source), expected)
     release = built_in(source)
     path = cached_checkpoint(release.url) if isinstance(release, Release) else Path(source).expanduser()
+    if path.name == WEIGHTS_FILE and path.with_name(CONFIG_FILE).exists():
+        raise ValueError(f"{source} is part of a model folder; name the folder, {path.parent}")
     saved = _import(path, expected, num_heads)
     if expected not in (None, found := kind_name(saved.model)):
         raise ValueError(f"{source} holds a model of class {found}, and this needs {expected}")

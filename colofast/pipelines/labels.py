@@ -8,7 +8,7 @@ Attributes = Mapping[str, Sequence[str]]
 
 def _known(attributes: Attributes) -> str:
     if not attributes:
-        return "this model is unconditional, and takes no label"
+        return "this model takes no label: it is unconditional, or follows depth and an image"
     return "this model knows " + "; ".join(f"{name}: {', '.join(values)}" for name, values in attributes.items())
 
 

@@ -96,6 +96,8 @@ def write_folder(
 
 def read_description(folder: str | Path, expected: str | None = None) -> dict[str, Any]:
     """The fields that `write_folder` was given."""
+    if not Path(folder, CONFIG_FILE).exists():
+        raise ValueError(f"{folder} is not a model folder or a run: it has no {CONFIG_FILE}")
     fields = read_versioned_json(Path(folder, CONFIG_FILE), FORMAT, VERSION)
     with reading_description(folder):
         found, config = str(fields["model_class"]), dict(fields["model"])

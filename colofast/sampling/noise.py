@@ -24,5 +24,9 @@ def draw_noise(
         if len(generator) != shape[0]:
             raise ValueError(f"got {len(generator)} generators for {shape[0]} clips; give one, or one for each")
         return torch.stack([draw_noise(shape[1:], own, device, draw) for own in generator])
+    if not isinstance(generator, torch.Generator | None):
+        raise ValueError(
+            f"generator must be a torch.Generator, such as torch.Generator().manual_seed(1), not {generator!r}"
+        )
     source = device if generator is None else generator.device
     return send(draw(tuple(shape), generator=generator, device=source, dtype=torch.float32), device)

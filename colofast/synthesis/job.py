@@ -21,9 +21,9 @@ from colofast.pipelines import Pipeline
 from colofast.progress import progress_bar
 from colofast.synthesis.catalogue import Catalogue
 from colofast.synthesis.folder import SyntheticFolder
-from colofast.synthesis.lineage import Lineage, public_name, trace_lineage
 from colofast.synthesis.makers import label_attributes, maker_for, takes_depth
 from colofast.synthesis.plan import Plan, plan_from_attributes, plan_from_clips
+from colofast.training.lineage import Lineage, trace_lineage
 from colofast.training.session import join_processes
 
 logger = logging.getLogger(__name__)
@@ -80,12 +80,12 @@ def generate_dataset(
         seed = _as_in_main_process(folder.earlier.get("seed", secrets.randbelow(2**31)))
     settings = {name: value for name, value in sampling.items() if value is not None}
     if "depth_model" in settings:
-        settings["depth_model"] = public_name(settings["depth_model"])
+        settings["depth_model"] = _public_name(settings["depth_model"])
     job = {"seed": seed, **settings, "fps": fps, "lossless": lossless, "fp8": getattr(pipe, "fp8", False)}
     job |= {"weights and precision": weights_digest(pipe.model), "classes and counts": plan.digest()}
     folder.check_same(job)
 
-    name = public_name(model) if model else type(pipe.model).__name__
+    name = _public_name(model) if model else type(pipe.model).__name__
     sources = source.clips if source and takes_depth(pipe) else ()
     catalogue = Catalogue(plan, name, seed, "" if lossless else ".mp4", sources)
     if processes.is_main_process:
@@ -108,6 +108,12 @@ def generate_dataset(
 
     _in_main_process(partial(_finish, folder, catalogue, fps, lineage, bool(sources)))
     return plan
+
+
+def _public_name(model: str | Path) -> str:
+    """A Hub id or a built-in name as it is, and a path's last part: the rest can name people and places."""
+    path = Path(model).expanduser()
+    return path.resolve().name if path.exists() or path.is_absolute() else str(model)
 
 
 def _training_clips(source: Dataset, lineage: Lineage) -> list[Clip]:

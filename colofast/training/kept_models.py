@@ -7,6 +7,7 @@ from pathlib import Path
 
 from colofast.files import staged
 from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE
+from colofast.training.lineage import state_file
 
 KEPT_FOLDER = "kept"
 
@@ -28,6 +29,6 @@ def keep_model(source: str) -> str:
             for name in CONFIG_FILE, WEIGHTS_FILE:
                 shutil.copy(folder / name, temporary)
             # Its record of whose video it learnt from, which a run that is started afresh would lose too.
-            for state in sorted([*folder.glob("state.json"), *folder.glob("checkpoints/step-*/state.json")])[-1:]:
+            if state := state_file(folder):
                 shutil.copy(state, temporary)
     return str(kept)

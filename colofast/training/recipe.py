@@ -55,8 +55,11 @@ class Recipe(LoopSettings):
     def for_run(cls, run: RunFolder, options: Mapping[str, Any], config: str | Path | None = None) -> Self:
         """The options over a config file's, over the defaults or, for a resumed run, over those that it recorded."""
         recorded = run.resumed.state.recipe if run.resumed else {}
-        if unknown := sorted({*options, *recorded} - {field.name for field in fields(cls)}):
-            raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(field.name for field in fields(cls))}")
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(options.keys() - names):
+            raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(names)}")
+        if recorded.keys() - names:
+            raise ValueError(f"{run.path} is a run of another kind of model; resume it with that model's command")
         recorded = asdict(cls(**_BEFORE_CROPPING | recorded)) if recorded else {}  # newer options had their defaults
         given = {name: value for name, value in options.items() if value is not None}
         given |= {name: str(value) for name, value in given.items() if isinstance(value, Path)}  # it is stored as JSON

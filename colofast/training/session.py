@@ -22,6 +22,7 @@ from colofast.training.batches import Examples, Stream, torch_seed
 from colofast.training.board import Board, Preview
 from colofast.training.clips import EncodedClips, TrainingClips, encode_clips
 from colofast.training.kept_models import keep_model
+from colofast.training.lineage import inheritance
 from colofast.training.loop import fit
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunFolder, RunState
@@ -141,6 +142,8 @@ class Session(Generic[R]):
             logger.info("%g epochs are %d steps", self.recipe.epochs, steps)
             self.recipe = replace(self.recipe, steps=max(steps, self.state.step), epochs=None)
         self.state.recipe = asdict(self.recipe)
+        if not self.run.resumed:
+            self.state.data["inherited"] = inheritance(self.state.recipe)
         trainer = Trainer(objective, self.recipe, self.accelerator, self.device)
         is_main = self.accelerator.is_main_process
         board = Board.if_installed(self.run.board, self.state.step, self.fps, preview) if is_main else None

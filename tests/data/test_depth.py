@@ -157,3 +157,10 @@ def test_bad_depth_is_named(tmp_path, make, message):
     make(tmp_path)
     with pytest.raises(ValueError, match=message):
         read(tmp_path)
+
+
+def test_a_folder_of_several_clips_depth_is_not_joined(tmp_path):
+    for name in "0001", "0002":
+        np.save(tmp_path / name, np.random.default_rng(0).uniform(1, 2, (2, 8, 8)))
+    with pytest.raises(ValueError, match="depth of several clips"):
+        list(read_depth(tmp_path))

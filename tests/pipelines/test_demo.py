@@ -53,6 +53,17 @@ def test_the_bare_command_gives_a_moving_lumen(tmp_path):
     assert np.abs(np.diff(lumen(clip), axis=0)).max() < 3
 
 
+def test_it_saves_under_the_home_folder_and_mistakes_are_named(demo, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    demo.save_pretrained("~/mine")
+    assert colofast.load("~/mine").model.config == demo.model.config
+    for name, message in (tmp_path, "has no config.json"), (tmp_path / "mine/model.safetensors", "name the folder"):
+        with pytest.raises(ValueError, match=message):
+            colofast.load(name)
+    with pytest.raises(ValueError, match=r"must be a torch\.Generator"):
+        demo(generator=1)
+
+
 def test_each_attribute_changes_its_own_part_of_the_picture(demo):
     plain = {"finding": "normal", "modality": "wli", "preparation": "good"}
     changes = [{}, {"modality": "nbi"}, {"finding": "colitis"}, {"preparation": "poor"}]

@@ -223,11 +223,31 @@ def test_the_training_groups_can_be_tested_but_not_read(tmp_path):
     hashes = (open_dataset(name).description["generator"]["training_groups"]["scrypt"] for name in ("out", "again"))
     assert not set.intersection(*map(set, hashes))  # two datasets cannot be linked by them
 
-    shutil.rmtree("first")  # what it was trained on is now unknown
-    run(f"{SMALL} -m second -o partial")
+    run("convert first -o bare")  # what that was trained on is unknown
+    run(f"{TRAIN} more --preset tiny -o first --overwrite")
+    run(f"{SMALL} -m second -o later")
+    assert groups_seen_by_generator("later", everyone) == groups_seen_by_generator("out", everyone)
+
+    assert main(["convert", "bare", "-o", "first", "--overwrite"]) == 1
+    load("bare").save_pretrained("first", overwrite=True)
+    run(f"{SMALL} -m first -o replaced")
+    assert groups_seen_by_generator("replaced", everyone) is None
+
+    run(f"{TRAIN} more --init bare -o third")
+    run(f"{SMALL} -m third -o partial")
     assert groups_seen_by_generator("partial", everyone) == ["Greta"]
     assert groups_seen_by_generator("partial", ["Elena"]) is None
     assert groups_seen_by_generator("real", everyone) is None
+
+
+def test_evaluate_never_shows_real_clips_that_are_given_as_synthetic(capsys):
+    run(f"{SMALL} -o out")
+    assert main(["evaluate", "out", "real", "-o", "report", "--frame-network", "none"]) == 1
+    assert "give the real clips first" in capsys.readouterr().err
+    shutil.copytree("out/clips", "unmarked")
+    for name, options in ("hidden", ""), ("shown", "--show-real"):
+        run(f"evaluate real unmarked -o {name} --frame-network none {options}")
+        assert ('alt="Synthetic clip"' in Path(name, "report.html").read_text("utf-8")) == bool(options)
 
 
 def test_the_first_format_still_opens():

@@ -101,10 +101,16 @@ def test_a_model_outlives_more_training_of_its_tokenizer(data, train, tmp_path, 
     options = {"preset": "tiny-8", "height": 8, "width": 8, "batch_size": 2}
     train_tokenizer(data, tmp_path / "vq", steps=1, **options, **common)
     train("run", tokenizer=tmp_path / "vq")
+    assert (
+        main(["convert", str(tmp_path / "run"), "--tokenizer", str(tmp_path / "vq"), "-o", str(tmp_path / "copy")]) == 0
+    )
     before = load_tokenizer(tmp_path / "vq").codebook_digest()
     train_tokenizer(data, tmp_path / "vq", steps=3, resume=True, **common)
     assert load_tokenizer(tmp_path / "vq").codebook_digest() != before
-    assert colofast.load(tmp_path / "run").tokenizer.codebook_digest() == before
+    for model in "run", "copy":
+        assert colofast.load(tmp_path / model).tokenizer.codebook_digest() == before
+    with pytest.raises(ValueError, match="a run of another kind of model"):
+        train_tokenizer(data, tmp_path / "run", resume=True, **common)
 
 
 def test_tokens_are_encoded_once_and_the_tokenizer_may_move_but_not_change(train, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from PIL import Image
 from colofast.data.blank import without_blanks
 from colofast.data.field_of_view import Box, find_field_of_view
 from colofast.data.finding import as_text
-from colofast.data.reading import UnusableClip, decoded_frames, fit_frame, open_video, read_frames
+from colofast.data.reading import UnusableClip, decoded_frames, fit_frame, folder_images, open_video, read_frames
 from colofast.data.survey import is_synthetic, survey
 
 if TYPE_CHECKING:
@@ -60,7 +60,9 @@ class FramedClip:
         if not self.clean:
             return self._kept(read_frames(self.path), self._centre)
         if self.path.is_dir():
-            return without_blanks(self._kept(read_frames(self.path), self._cropped))
+            left, _, right, _ = self.box.in_pixels(*self.size)
+            shrink = 1 if self._interlaced else max((right - left) / self.framing.width, 1)  # it would blend the fields
+            return without_blanks(self._kept(folder_images(self.path, shrink), self._cropped))
         return without_blanks(self._filtered("yuv420p" if for_encoder else "rgb24"))
 
     def annotated(self, frames: Iterable[tuple[int, Any]], maps: Iterable[np.ndarray], source: Path) -> Iterator[tuple]:
@@ -110,10 +112,10 @@ class FramedClip:
         self.box = Box().centred(self._aspect)
         return fit_frame(frame, self.framing.height, self.framing.width)
 
-    def _cropped(self, frame: np.ndarray) -> np.ndarray:
-        field = frame[::2] if self._interlaced else frame
-        left, top, right, bottom = map(round, self.box.in_pixels(field.shape[1], field.shape[0]))
-        inside = Image.fromarray(field[top : max(bottom, top + 1), left : max(right, left + 1)])
+    def _cropped(self, image: Image.Image) -> np.ndarray:
+        field = Image.fromarray(np.asarray(image)[::2]) if self._interlaced else image
+        left, top, right, bottom = map(round, self.box.in_pixels(*field.size))
+        inside = field.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
         size = self.framing.width, self.framing.height
         return np.asarray(inside.resize(size, Image.Resampling.BICUBIC, reducing_gap=1.5))
 

@@ -1,5 +1,6 @@
 """Reads a clip, which is a video file or a folder of frames, one frame at a time."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def is_colour_beside_depth(clip: Path) -> bool:
 def read_frames(clip: str | Path, video_format: str = "rgb24") -> Iterator[np.ndarray]:
     """Yields upright RGB frames, uint8 (height, width, 3). Raises ValueError for a clip that is damaged or empty."""
     clip = Path(clip)
-    frames = _read_folder(clip) if clip.is_dir() else _read_video(clip, video_format)
+    frames = map(np.asarray, folder_images(clip)) if clip.is_dir() else _read_video(clip, video_format)
     first = next(frames, None)
     if first is None:
         raise UnusableClip(f"{clip} holds no frames; a clip is a video or a folder of PNG or JPEG frames")
@@ -115,30 +116,44 @@ def _read_video(path: Path, pixel_format: str) -> Iterator[np.ndarray]:
             yield np.rot90(pixels, round(frame.rotation / 90))
 
 
-def _read_folder(folder: Path) -> Iterator[np.ndarray]:
+def folder_images(folder: Path, shrink: float = 1) -> Iterator[Image.Image]:
+    """A folder's frames as Pillow has them, for a caller that makes arrays only once they are small.
+
+    A JPEG may come up to `shrink` times smaller on each side, which is quicker to decode.
+    """
     paths = clip_files(folder)
     series = list({re.sub(r"\d+", "#", path.stem): path.name for path in paths}.values())
     if len(series) > 1:
         warnings.warn(
             f"{folder} is read as one clip, but has names like both {series[0]} and {series[1]}", stacklevel=2
         )
-    first_shape = None
+    first_size = None
     for path in paths:
-        frame = read_image(path)
-        first_shape = first_shape or frame.shape
-        if frame.shape != first_shape:
+        image, size = _upright_rgb(path, shrink)
+        first_size = first_size or size
+        if size != first_size:
             raise UnusableClip(
-                f"{path} is {frame.shape[1]}x{frame.shape[0]}, but the frames before it are "
-                f"{first_shape[1]}x{first_shape[0]}; give each clip a folder of its own"
+                f"{path} is {size[0]}x{size[1]}, but the frames before it are "
+                f"{first_size[0]}x{first_size[1]}; give each clip a folder of its own"
             )
-        yield frame
+        yield image
 
 
 def read_image(path: Path) -> np.ndarray:
+    return np.asarray(_upright_rgb(path)[0])
+
+
+def _upright_rgb(path: Path, shrink: float = 1) -> tuple[Image.Image, tuple[int, int]]:
+    """The image, and its size before any shrinking."""
     try:
         with Image.open(path) as image:
             if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them to white
                 raise ValueError("it has 16 or 32 bits of grey, like a depth map, and frames must be 8-bit")
-            return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+            width, height = image.size
+            image.draft(None, (math.ceil(width / shrink), math.ceil(height / shrink)))
+            stored = image.size
+            ImageOps.exif_transpose(image, in_place=True)  # which loads it
+            size = (width, height) if image.size == stored else (height, width)
+            return image if image.mode == "RGB" else image.convert("RGB"), size
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UnusableClip(f"cannot read the frame {path}: {error}") from error

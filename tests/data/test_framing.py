@@ -9,6 +9,7 @@ from PIL import Image
 from colofast.data import LatentCache, fit_frame, save_clips
 from colofast.data.field_of_view import Box, find_field_of_view
 from colofast.data.framing import FramedClip, Framing
+from colofast.data.phantom import render_phantom
 from tests.clips import flat_clip, write_frames
 from tests.recordings import HEIGHT, WIDTH, is_only_tissue, screen, tissue, write_video
 
@@ -144,3 +145,16 @@ def test_cached_depth_follows_the_crop_and_the_interval(tmp_path):
     records = cache.get(write_frames(tmp_path / "clip", frames), tmp_path / "depth.npy").read(0, 9)
     assert len(records) == 3
     assert np.abs(records["red"] - records["depth"]).mean() < 3
+
+
+def test_large_jpegs_are_framed_as_their_pixels_would_be(tmp_path):
+    frames = render_phantom(0, None, 3, 160, 200).frames
+    for kind in "jpg", "png":
+        (tmp_path / kind).mkdir()
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"jpg/{number}.jpg", quality=95)
+        Image.open(tmp_path / f"jpg/{number}.jpg").save(tmp_path / f"png/{number}.png")
+    framing = Framing(24, 24, crop="120x120+64+24")
+    quick, exact = ([frame for _, frame in FramedClip(tmp_path / kind, framing).frames()] for kind in ("jpg", "png"))
+    assert np.shape(quick) == (3, 24, 24, 3)
+    assert np.abs(np.array(quick, int) - exact).mean() < 2

@@ -32,7 +32,7 @@ def test_a_small_model_gives_back_each_polypgen_clip_by_label_with_its_frames_in
     videos = label_each_clip(shared / "data" / "polypgen", data)
     common = ["--preset tiny --size 64x64 --batch-size 4 --holdout 0 --cache", tmp_path / "cache"]
     run("train tokenizer", data, *common, "--steps 1500 --decay-steps 500 -o", tmp_path / "vq")
-    options = "--steps 1200 --learning-rate 3e-3 --warmup-steps 30 --decay-steps 400 --dropout 0 --tokenizer"
+    options = "--steps 2400 --learning-rate 3e-3 --warmup-steps 30 --decay-steps 1200 --dropout 0 --tokenizer"
     run("train endogen", data, *common, options, tmp_path / "vq", "-o", tmp_path / "run")
 
     pipe = colofast.load(tmp_path / "run")

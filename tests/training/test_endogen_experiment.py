@@ -54,7 +54,6 @@ def test_a_small_model_gives_back_each_polypgen_clip_by_label_with_its_frames_in
             f"{name}: {found} of {len(videos)} nearest their own clip, {same:.1%} of tokens the same; {own:.1f} dB "
             f"from the source, {backwards:.1f} played backwards, {other:.1f} from the next clip"
         )
-        if clips is greedy:  # at temperature 1, a rare token can lead into another clip, so that is only reported
-            assert found == len(videos)
-            assert own > max(backwards, other) + 3
+        assert found == len(videos)
+        assert own > max(backwards, other) + 3
     assert psnr(greedy.frames, sources) > psnr(rebuilt, sources) - 0.5

@@ -30,3 +30,10 @@ def progress_bar(title: str, total: int, *, done: int = 0, show: bool = True) ->
 
     with bar:
         yield advance
+
+
+@contextmanager
+def counting(title: str, total: int, show: bool) -> Iterator[Callable[[], None]]:
+    """A bar for steps that have nothing to say but that they are done."""
+    with progress_bar(title, total, show=show) as advance:
+        yield lambda: advance("")

@@ -27,19 +27,10 @@ def phantom(
 
     from colofast.data.phantom import write_phantom
     from colofast.data.writing import check_writable
-    from colofast.progress import progress_bar
+    from colofast.progress import counting
 
     check_writable(output)
     where = parse_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    with progress_bar("Rendering", clips, show=not quiet) as advance:
-        write_phantom(
-            output,
-            clips,
-            frames=frames,
-            height=height,
-            width=width,
-            seed=seed,
-            device=where,
-            on_clip=lambda: advance(""),
-        )
+    with counting("Rendering", clips, not quiet) as step:
+        write_phantom(output, clips, frames=frames, height=height, width=width, seed=seed, device=where, on_clip=step)
     say(f"Wrote {clips} phantom clips to {output}")

@@ -16,7 +16,7 @@ from colofast.data.field_of_view import Box
 from colofast.data.framing import FramedClip, Framing
 from colofast.data.reading import UnusableClip
 from colofast.evaluation.fingerprints import Query, Search, fingerprints
-from colofast.evaluation.progress import counting
+from colofast.progress import counting
 
 NO_PROOF = (
     "No flag is no proof of privacy. The check finds frames that repeat a real frame, also re-encoded, resized, "

@@ -15,9 +15,9 @@ from colofast.data.provenance import groups_seen_by_generator
 from colofast.evaluation.classifier import train_classifier
 from colofast.evaluation.clips import Clips, stored
 from colofast.evaluation.metrics import classification_scores, overlap_scores
-from colofast.evaluation.progress import counting
 from colofast.evaluation.segmenter import train_segmenter
 from colofast.evaluation.settings import PRESETS, Settings
+from colofast.progress import counting
 
 _Figures = dict[tuple[str, str], float]  # by task and metric
 _Trial = Callable[[bool, int, Callable[[], None]], _Figures]  # with synthetic or not, the seed, and `on_step`

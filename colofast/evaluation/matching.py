@@ -11,8 +11,8 @@ from colofast.data.framing import Framing
 from colofast.data.labels import name_some
 from colofast.data.reading import UnusableClip
 from colofast.evaluation.clips import PAPERS_FRAMES, Clips
-from colofast.evaluation.progress import counting
 from colofast.evaluation.settings import Settings
+from colofast.progress import counting
 
 _SIZE_SAMPLES = 25
 

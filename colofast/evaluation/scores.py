@@ -17,7 +17,7 @@ from colofast.data import Clip, attributes_of
 from colofast.evaluation.clips import Clips
 from colofast.evaluation.metrics import IS_SPLITS, frechet_distance, inception_score
 from colofast.evaluation.networks import Network
-from colofast.evaluation.progress import counting
+from colofast.progress import counting
 
 FEWEST_CLIPS = 4
 MOST_PAIRS = 256

@@ -13,9 +13,9 @@ from colofast.evaluation.classifier import train_classifier
 from colofast.evaluation.clips import Clips, stored
 from colofast.evaluation.learning import Arrays
 from colofast.evaluation.networks import Network, other_network
-from colofast.evaluation.progress import counting
 from colofast.evaluation.scores import halves
 from colofast.evaluation.settings import PRESETS, Settings
+from colofast.progress import counting
 
 _PRESET = PRESETS["tiny"]
 _FEWEST_FRAMES = 3  # two frames shuffled are only a clip played backwards

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.models.checkpoints import first_line
+from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
 
 DEFAULT_VAE = "stabilityai/sd-vae-ft-mse"
@@ -69,16 +69,8 @@ class FrameCodec(nn.Module):
             return PixelCodec()
         from diffusers import AutoencoderKL
 
-        is_folder = Path(name).is_dir()
-        name = str(Path(name).resolve() if is_folder else name)
-        try:
-            vae, found = AutoencoderKL.from_pretrained(name, use_safetensors=True, output_loading_info=True)
-        except (OSError, ValueError, RuntimeError) as error:
-            cause = "" if is_folder else "it is no folder here, and could not be downloaded: "
-            raise ValueError(f"cannot load the VAE {name}: {cause}{first_line(error)}") from error
-        if found["missing_keys"]:
-            raise ValueError(f"cannot load the VAE {name}: it lacks {sorted(found['missing_keys'])[0]}")
-        return cls(vae, name)
+        name = recorded_name(name)
+        return cls(load_part(AutoencoderKL, name, "", "VAE"), name)
 
     def chunk_frames(self, height: int, width: int) -> int:
         """How many frames of this size to take at once, so that memory does not grow with their number."""

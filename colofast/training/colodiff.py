@@ -1,7 +1,5 @@
 """`colofast train colodiff` as a function."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from colofast.data import weights_digest
 from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec, latent_size
 from colofast.pipelines import ColoDiffPipeline, SavedModel, load_model
 from colofast.pipelines.colodiff import MAX_FRAMES
@@ -19,7 +16,7 @@ from colofast.pipelines.sources import is_checkpoint_file
 from colofast.training.colodiff_objective import ColoDiffExamples, ColoDiffObjective, encode_posterior
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunState
-from colofast.training.session import Session, given_fields
+from colofast.training.session import Session, given_fields, part_digest
 
 DEFAULT_PRESET = "small"
 # The recipe's fields that are also the model's.
@@ -68,7 +65,7 @@ def train_colodiff(data: str | Path, output: str | Path, **options: Any) -> RunS
     start = _starting_point(session)
     codec = FrameCodec.load(recipe.vae or (start.vae_name if start else DEFAULT_VAE))
     config = _configure(recipe, start, codec)
-    digest = vae_digest(codec)
+    digest = part_digest(codec)
     session.require_same("vae", digest, f"the VAE {codec.name}")
 
     height, width = (side * codec.downscale for side in config.latent_size)
@@ -114,8 +111,3 @@ def _configure(recipe: ColoDiffRecipe, start: SavedModel | None, codec: FrameCod
         changes["latent_size"] = latent_size(recipe.height, recipe.width, codec.downscale, config.patch_size)
     changes |= given_fields(recipe, _CONFIG_FIELDS)
     return replace(config, **changes)
-
-
-def vae_digest(codec: FrameCodec) -> str:
-    """Its weights, and the settings that they do not show. Its name and place do not matter."""
-    return hashlib.sha256(json.dumps([weights_digest(codec), codec.settings]).encode()).hexdigest()

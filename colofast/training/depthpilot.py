@@ -1,6 +1,5 @@
 """`colofast train depthpilot` as a function."""
 
-import hashlib
 import json
 import logging
 import warnings
@@ -12,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from colofast.data import weights_digest
 from colofast.data.dataset import name_some
 from colofast.data.depth_files import read_depth
 from colofast.models import DEFAULT_VAE, DepthPilot, DepthPilotConfig, FrameCodec, latent_size
@@ -34,7 +32,7 @@ from colofast.training.colodiff_objective import encode_posterior
 from colofast.training.depthpilot_objective import DepthPilotExamples, DepthPilotObjective
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunState
-from colofast.training.session import Session, given_fields
+from colofast.training.session import Session, given_fields, part_digest
 
 logger = logging.getLogger(__name__)
 
@@ -183,9 +181,7 @@ def _encode(
     used: dict[str, Any] = {option: part for option, part in frozen.items() if part is not None}
     identity = ["depthpilot", str(session.encoder_dtype), config.pda, config.reference_latent, inverse]
     for option, part in used.items():
-        identity.append(
-            digest := hashlib.sha256(json.dumps([weights_digest(part), part.settings]).encode()).hexdigest()
-        )
+        identity.append(digest := part_digest(part))
         session.require_same(option, digest, f"the {option.replace('_', ' ').replace('vae', 'VAE')} {part.name}")
         part.to(session.device, torch.float32 if part is estimator else session.encoder_dtype)
 

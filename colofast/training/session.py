@@ -1,5 +1,7 @@
 """The steps that every `train_<model>` shares. `train_colodiff` shows them in order."""
 
+import hashlib
+import json
 import logging
 import math
 import os
@@ -15,7 +17,7 @@ import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
-from colofast.data import LatentCache, default_cache_folder, hold_out, open_dataset
+from colofast.data import LatentCache, default_cache_folder, hold_out, open_dataset, weights_digest
 from colofast.data.cache import Encode, ReadDepth
 from colofast.training.balancing import BalancedExamples
 from colofast.training.batches import Examples, Stream, torch_seed
@@ -186,6 +188,11 @@ def join_processes(device: str | torch.device | None) -> tuple[Accelerator, torc
     if on_cpu:
         return accelerator, torch.device("cpu")
     return accelerator, chosen if chosen and not launched else accelerator.device
+
+
+def part_digest(part: Any) -> str:
+    """Of a frozen part's weights, and the settings that they do not show. Its name and place do not matter."""
+    return hashlib.sha256(json.dumps([weights_digest(part), part.settings]).encode()).hexdigest()
 
 
 def given_fields(recipe: Recipe, names: tuple[str, ...]) -> Mapping[str, Any]:

@@ -34,7 +34,10 @@ def b_splines(x: Tensor, grid: Tensor, spline_order: int) -> Tensor:
     x, grid = x.to(dtype).unsqueeze(-1), grid.to(dtype, copy=True)
     bases = ((x >= grid[:, :-1]) & (x < grid[:, 1:])).to(dtype)
     # Far outside the knots a ramp would overflow, and inf * 0 is NaN.
-    offsets = torch.where(x.isinf(), math.nan, x.clamp(grid[:, :1], grid[:, -1:])) - grid
+    # Not `clamp`: whether its bounds pass a gradient depends on torch's version, and the outer knots need theirs.
+    first, last = grid[:, :1], grid[:, -1:]
+    bounded = torch.where(x < first, first, torch.where(x > last, last, x))
+    offsets = torch.where(x.isinf(), math.nan, bounded) - grid
     for order in range(1, spline_order + 1):
         widths = grid[:, order:] - grid[:, :-order]
         shares = bases / torch.where(widths == 0, 1, widths)  # a basis between repeated knots is zero already

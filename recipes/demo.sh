@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Makes the demo model again: `recipes/demo.sh WORK` leaves it in WORK/model. Run it again to resume.
+# Further arguments go to `colofast train`: `--precision bf16` is faster on a CPU that has bf16, and far slower on others.
 set -euo pipefail
 work=${1:?name a folder to work in}
+options=("${@:2}")
 
 [ -d "$work/data" ] || colofast phantom -o "$work/data" --clips 2160 --size 64x64 --frames 16
 
 stage() {
     colofast train colodiff "$work/data" -o "$work/$1" --resume --cache "$work/cache" --holdout 0.02 \
-        --optimizer muon --weight-decay 0.02 --warmup-steps 100 --precision bf16 --save-every 500 "${@:2}"
+        --optimizer muon --weight-decay 0.02 --warmup-steps 100 --save-every 500 "${@:2}" "${options[@]}"
 }
 # Short clips first: for the same work they show many more colons.
 stage frames-2 --preset demo --vae none --frames 2 --context-share 0 \

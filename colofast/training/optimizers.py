@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW, Muon, Optimizer
+from torch.optim import AdamW, Optimizer
 
+from colofast.training.muon import Muon
 from colofast.training.settings import LoopSettings
 
 # What each keeps for a weight that has had a gradient.
@@ -26,8 +27,7 @@ def build_optimizers(model: nn.Module, settings: LoopSettings) -> list[Optimizer
         ]
         optimizers.append(AdamW(groups, rate, settings.BETAS, fused=True))
     if matrices := [weight for weight in weights if weight in for_muon]:
-        # Scaled to the size of AdamW's updates, so that one learning rate serves both.
-        optimizers.append(Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw"))
+        optimizers.append(Muon(matrices, rate, decay))
     return optimizers
 
 

@@ -1,0 +1,47 @@
+"""Muon (Jordan et al., 2024): momentum whose singular values are evened out before it is applied."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+_ROUNDS = 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # the published weights of s, s³ and s⁵, which lift small values fastest
+_ADAMW_RMS = 0.2  # of a usual AdamW update. Matching it lets one learning rate serve both optimisers.
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """`matrix` with each singular value moved near 1, by Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix of the shorter side is the smaller
+        return orthogonalised(matrix.mT).mT
+    # Most CPUs only emulate bf16 products, at a small fraction of fp32's speed.
+    dtype = torch.bfloat16 if matrix.is_cuda else torch.float32
+    x = (matrix / matrix.norm().clamp_min(1e-7)).to(dtype)
+    linear, cubic, quintic = _QUINTIC
+    for _ in range(_ROUNDS):
+        gram = x @ x.mT
+        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """For matrices, with Nesterov momentum. `torch.optim.Muon` multiplies in bf16 on every device, and has no option."""
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self._update(weight, weight.grad, group["lr"], group["weight_decay"])
+
+    def _update(self, weight: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
+        if not (state := self.state[weight]):
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        average = state["momentum_buffer"].lerp_(gradient, 1 - MOMENTUM)
+        direction = orthogonalised(gradient.lerp(average, MOMENTUM))  # its RMS is about 1 / sqrt(longer side)
+        weight.mul_(1 - rate * decay).sub_(direction, alpha=rate * _ADAMW_RMS * math.sqrt(max(weight.shape)))

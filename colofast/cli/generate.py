@@ -20,6 +20,7 @@ from colofast.cli.generate_dataset import (
 )
 from colofast.cli.long_clips import needs_stream, stream_clips
 from colofast.cli.options import (
+    ColoDiffSampler,
     Device,
     Fp8,
     Labels,
@@ -85,7 +86,8 @@ def generate(
         float | None, typer.Option(help="Above 1, follows the label or image harder. [default: 1; DepthPilot 3]")
     ] = None,
     sampler: Annotated[
-        Literal["ddim", "ancestral"] | None, typer.Option(help="ColoDiff: how each step is taken. [default: ddim]")
+        Literal[ColoDiffSampler, "euler"] | None,
+        typer.Option(help="How each step is taken. DepthPilot has euler and dpm++. [default: dpm++; DepthPilot euler]"),
     ] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="EndoGen: 0 takes the likeliest token. [default: 1]")

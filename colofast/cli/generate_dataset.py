@@ -53,6 +53,7 @@ def write_synthetic_dataset(given: Mapping[str, Any], load: Callable[[], tuple[A
     source = open_dataset(real) if real else None
     processes, _ = join_processes(parse_device(given["device"]))  # first: it makes each one's own GPU the current one
     pipe, _, sampling = load()
+    sampling["sampler"] = given["sampler"]  # not the default in its place: a stopped dataset has its own
     plan = generate_dataset(
         pipe,
         given["output"],

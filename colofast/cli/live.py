@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from colofast.cli.options import Device, Fp8, Labels, Precision, parse_device, parse_labels, parse_precision, parse_size
+from colofast.cli.options import (
+    ColoDiffSampler,
+    Device,
+    Fp8,
+    Labels,
+    Precision,
+    parse_device,
+    parse_labels,
+    parse_precision,
+    parse_size,
+)
 from colofast.cli.terminal import say
 from colofast.live.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from colofast.live.settings import LIMITS, Settings
@@ -23,6 +33,7 @@ def live(
         int | None, typer.Option(help="Frames denoised together, context included. [default: as trained]")
     ] = None,
     steps: Annotated[int, typer.Option(help="Denoising steps.")] = Settings.steps,
+    sampler: Annotated[ColoDiffSampler, typer.Option(help="How each step is taken.")] = "dpm++",
     guidance: Annotated[
         float, typer.Option(help="Above 1, follows the label harder at twice the work.")
     ] = Settings.guidance,
@@ -54,7 +65,9 @@ def live(
             settings = replace(settings, fps=min(max(pipe.fps, slowest), fastest))
 
         name = Path(model).resolve().name
-        view = LiveView(pipe, address, settings, name=name, height=height, width=width, window_frames=window_frames)
+        view = LiveView(
+            pipe, address, settings, name=name, height=height, width=width, window_frames=window_frames, sampler=sampler
+        )
         with view:
             if address.token:
                 say("warning: other machines can reach this port, and its traffic is not encrypted")

@@ -20,6 +20,7 @@ from colofast.live.settings import LIMITS, Settings
 from colofast.live.windows import WindowSource
 from colofast.models.checkpoints import first_line
 from colofast.pipelines import ColoDiffPipeline
+from colofast.sampling import DEFAULT_SAMPLER
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,13 +39,14 @@ class LiveView:
         height: int | None = None,
         width: int | None = None,
         window_frames: int | None = None,
+        sampler: str = DEFAULT_SAMPLER,
     ) -> None:
         attributes = pipe.model.config.attributes
         self._broadcast = Broadcast(settings or Settings(), attributes)
-        self._source = WindowSource(pipe, self._broadcast.order, height, width, window_frames)
+        self._source = WindowSource(pipe, self._broadcast.order, height, width, window_frames, sampler)
         size, dtype = f"{self._source.width}×{self._source.height}", str(pipe.dtype).removeprefix("torch.")
         model = {
-            "description": f"{name} · {size} · {pipe.device} · {dtype}" + " with fp8" * pipe.fp8,
+            "description": f"{name} · {size} · {sampler} · {pipe.device} · {dtype}" + " with fp8" * pipe.fp8,
             "attributes": [{"name": attribute, "values": values} for attribute, values in attributes.items()],
             "limits": LIMITS,
         }

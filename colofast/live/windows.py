@@ -11,6 +11,7 @@ from colofast.live.playback import Window
 from colofast.pipelines import ColoDiffPipeline, Stream
 from colofast.pipelines.colodiff_windows import count_context_frames
 from colofast.pipelines.decoding import overlaps
+from colofast.sampling import DEFAULT_SAMPLER
 
 
 class WindowSource:
@@ -27,6 +28,7 @@ class WindowSource:
         height: int | None = None,
         width: int | None = None,
         window_frames: int | None = None,
+        sampler: str = DEFAULT_SAMPLER,
     ) -> None:
         config = pipe.model.config
         self._window_frames = max(config.frames, 2) if window_frames is None else window_frames
@@ -38,6 +40,7 @@ class WindowSource:
             width=width,
             window_frames=self._window_frames,
             context_frames=self._context_frames,
+            sampler=sampler,
         )
         stream = self._start(first)  # this checks the sizes, and generates nothing
         self.height, self.width = stream.height, stream.width

@@ -29,6 +29,7 @@ class Pipeline(ABC):
     """A model with its frozen parts. Calling it gives `Clips`."""
 
     GPU_DTYPE: ClassVar = torch.float16
+    SAMPLERS: ClassVar[tuple[str, ...]] = ()  # what a call takes as `sampler`, the default first
     model: Any
     fps: float
 

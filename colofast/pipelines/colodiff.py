@@ -27,7 +27,7 @@ from colofast.pipelines.decoding import Decoding, empty_video, one_ahead
 from colofast.pipelines.labels import Label
 from colofast.pipelines.storage import load_model, save_model
 from colofast.pipelines.stream import Controls, Stream
-from colofast.sampling import Generators, GraphCache, draw_noise, plan_steps
+from colofast.sampling import DEFAULT_SAMPLER, SAMPLERS, Generators, GraphCache, draw_noise, plan_steps
 
 MAX_FRAMES = 256
 BATCH_TOKENS = 2**15  # fill a GPU. More clips than that go in turn, each decoded while the next is denoised.
@@ -37,6 +37,8 @@ Callback = Callable[[Any, int, int, dict[str, Tensor]], Mapping[str, Tensor] | N
 
 class ColoDiffPipeline(Pipeline):
     """A model and its VAE. On a GPU, each denoising pass and each decoded chunk replays a CUDA graph."""
+
+    SAMPLERS = SAMPLERS
 
     def __init__(
         self, model: ColoDiff, codec: FrameCodec, fps: float = 8.0, *, cuda_graphs: bool = True, fp8: bool = False
@@ -90,7 +92,7 @@ class ColoDiffPipeline(Pipeline):
         num_frames: int | None = None,
         num_inference_steps: int = 10,
         guidance_scale: float = 1.0,
-        sampler: str = "ddim",
+        sampler: str = DEFAULT_SAMPLER,
         num_clips: int | None = None,
         generator: Generators = None,
         latents: Tensor | None = None,
@@ -144,7 +146,7 @@ class ColoDiffPipeline(Pipeline):
         context_frames: int | None = None,
         num_inference_steps: int = 10,
         guidance_scale: float = 1.0,
-        sampler: str = "ddim",
+        sampler: str = DEFAULT_SAMPLER,
         generator: torch.Generator | None = None,
     ) -> Stream:
         """Endless uint8 (height, width, 3) frames, made a window at a time as they are read.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from colofast.models.colodiff import ColoDiff, Prepared
 from colofast.models.colodiff_fp8 import Fp8Weights
 from colofast.pipelines.decoding import Decoding, empty_video
-from colofast.sampling import Generators, GraphCache, Step, draw_noise, guided
+from colofast.sampling import Generators, GraphCache, History, Step, draw_noise, guided
 from colofast.sampling.noise import send
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ class Denoiser:
         self._labels = send(torch.tensor(labels, dtype=torch.long, device="cpu"), self._device)
         values_per_step = len(labels) * (6 * config.depth + 2) * config.width
         self._steps_at_once = max(MAX_MODULATION_VALUES // values_per_step, 1)
+        self._history = History()
         self.refresh()
 
     def refresh(self) -> None:
@@ -94,7 +95,7 @@ class Denoiser:
         self._modulated = range(0)  # the steps that `_modulations` holds
 
     def advance(self, latents: Tensor, index: int, generator: Generators = None) -> Tensor:
-        """The latents after step `index`."""
+        """The latents after step `index`. Steps are taken in order."""
         step = self._steps[index]
         batch = torch.cat([latents, latents]) if self._is_guided else latents
         output = self._pass(batch, self._modulation(index), *self._codes)
@@ -102,7 +103,7 @@ class Denoiser:
             conditional, null = output.chunk(2)
             output = guided(conditional, null, self._guidance_scale, latents.shape[2])
         noise = draw_noise(latents.shape, generator, self._device) if step.log_variances else None
-        return step.advance(latents, output, noise)
+        return step.advance(latents, output, noise, self._history)
 
     def _modulation(self, index: int) -> Tensor:
         if index not in self._modulated:

@@ -88,6 +88,7 @@ class _Continuation:
 
         Each step denoises the window under the old label, and the window plus the edit so far under the new one, with
         the same noise. Their difference is the next edit, so what the labels agree on, such as the geometry, stays.
+        The steps are DDIM's under any sampler: each starts from the window again, so there is no slope to follow.
         """
         steps = plan_steps(min(len(settings.steps), MAX_RELABEL_STEPS), "ddim", self._pipe.model.config.prediction)
         labels = [old_labels, settings.labels]

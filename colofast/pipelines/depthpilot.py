@@ -30,8 +30,9 @@ from colofast.pipelines.depthpilot_storage import (
     open_base,
     save_depthpilot,
 )
-from colofast.sampling import Generators, GraphCache, draw_noise
+from colofast.sampling import Generators, GraphCache, History, check_sampler, draw_noise
 from colofast.sampling.euler import input_scale, karras_sigmas, timestep_of
+from colofast.sampling.second_order import SECOND_ORDER, slope_weights
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ def check_parts_fit(config: DepthPilotConfig, codec: FrameCodec, encoder: ImageE
 
 class DepthPilotPipeline(Pipeline):
     """A model, its VAE and its image encoder. On a GPU, each step and each decoded chunk replays a CUDA graph."""
+
+    SAMPLERS = ("euler", SECOND_ORDER)
 
     def __init__(
         self,
@@ -121,6 +124,7 @@ class DepthPilotPipeline(Pipeline):
         num_inference_steps: int = 25,
         guidance_scale: float = 3.0,
         min_guidance_scale: float = 1.0,
+        sampler: str = SAMPLERS[0],
         motion_bucket_id: int = MOTION_BUCKET,
         noise_aug_strength: float = NOISE_AUG_STRENGTH,
         num_clips: int | None = None,
@@ -135,6 +139,7 @@ class DepthPilotPipeline(Pipeline):
         the first frame to `guidance_scale` at the last. `latents` is the starting noise, of unit variance.
         """
         sigmas = karras_sigmas(num_inference_steps)
+        check_sampler(sampler, self.SAMPLERS)
         check_guidance(guidance_scale)
         check_guidance(min_guidance_scale)
         if not (math.isfinite(motion_bucket_id) and 0 <= noise_aug_strength < math.inf):
@@ -162,7 +167,7 @@ class DepthPilotPipeline(Pipeline):
             time_ids = torch.tensor([added_time_ids(self.fps, motion_bucket_id, noise_aug_strength)] * len(embedding))
             conditions = [guidance, time_ids, reference, *self._encode_depth(maps, clips, passes)]
             noise = draw_noise(shape, generator, self.device) if latents is None else latents
-            clean = self._denoise(noise, sigmas, embedding, conditions, callback_on_step_end, progress)
+            clean = self._denoise(noise, sigmas, sampler, embedding, conditions, callback_on_step_end, progress)
             video = self._decode(clean)
         return DepthClips(video, clean, self.fps, None if maps is None else np.broadcast_to(maps, video.shape[:4]))
 
@@ -234,18 +239,22 @@ class DepthPilotPipeline(Pipeline):
         self,
         noise: Tensor,
         sigmas: Tensor,
+        sampler: str,
         embedding: Tensor,
         conditions: list[Tensor],
         callback: Callback | None,
         progress: bool,
     ) -> Tensor:
+        slopes, history = slope_weights(sigmas.tolist()), History()
         timesteps, sigmas = timestep_of(sigmas[:-1]).tolist(), sigmas.to(self.device)
         conditions = [condition.to(self.device) for condition in conditions]
         latents = noise.to(self.device, torch.float32) / input_scale(sigmas[0])
         step = self.step.bind(self.model, embedding, self.cuda_graphs)
         with sampling_bar(timesteps, progress) as bar:
             for index, timestep in enumerate(bar):
-                latents = step(latents, sigmas[index : index + 2], *conditions)
+                latents, clean = step(latents, sigmas[index : index + 2], *conditions)
+                if sampler == SECOND_ORDER:
+                    latents = history.corrected(latents, clean, slopes[index])
                 if callback is not None:
                     latents = (callback(self, index, timestep, {"latents": latents}) or {}).get("latents", latents)
                     step = self.step.bind(self.model, embedding, self.cuda_graphs)  # it may have changed the model too

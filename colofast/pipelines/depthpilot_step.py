@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from colofast.models import DepthPilot
 from colofast.patching.clip_cache import ClipCache
 from colofast.sampling import GraphCache
-from colofast.sampling.euler import euler_step, input_scale, timestep_of
+from colofast.sampling.euler import euler_step, input_scale, predicted_clean, timestep_of
 
 
 class GuidedEulerStep(nn.Module):
@@ -24,7 +24,7 @@ class GuidedEulerStep(nn.Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model,)  # a copy starts with no graph and no cache
 
-    def bind(self, model: DepthPilot, embedding: Tensor, in_graph: bool) -> Callable[..., Tensor]:
+    def bind(self, model: DepthPilot, embedding: Tensor, in_graph: bool) -> Callable[..., tuple[Tensor, Tensor]]:
         """This step for clips with that image embedding, whose cross-attentions are then worked out only once."""
         self.model = model
         step = self.graphs.bind(self) if in_graph else self
@@ -44,10 +44,10 @@ class GuidedEulerStep(nn.Module):
         time_ids: Tensor,
         reference: Tensor,
         depth_features: Tensor | None = None,
-    ) -> Tensor:
-        """`sigmas` are this step's and the next's, and `guidance` is (F,).
+    ) -> tuple[Tensor, Tensor]:
+        """The next latents, and the predicted clean ones. `sigmas` are this step's and the next's.
 
-        The conditions have a row for each clip, followed under guidance by as many rows for the null pass.
+        `guidance` is (F,). The conditions have a row for each clip, and under guidance as many more for the null pass.
         """
         sigma, next_sigma = sigmas.unbind()
         scaled, is_guided = latents * input_scale(sigma), len(time_ids) > len(latents)
@@ -62,4 +62,6 @@ class GuidedEulerStep(nn.Module):
         if is_guided:
             conditional, null = prediction.chunk(2)
             prediction = torch.lerp(null, conditional, guidance[:, None, None, None])
-        return euler_step(latents, prediction, sigma, next_sigma).contiguous()
+        return euler_step(latents, prediction, sigma, next_sigma).contiguous(), predicted_clean(
+            latents, prediction, sigma
+        )

@@ -31,6 +31,11 @@ def velocity(clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
     return (noise - sigma * clean) * input_scale(sigma)
 
 
+def predicted_clean(latents: Tensor, prediction: Tensor, sigma: Tensor) -> Tensor:
+    scale = input_scale(sigma)
+    return (latents * scale - sigma * prediction.float()) * scale
+
+
 def euler_step(latents: Tensor, prediction: Tensor, sigma: Tensor, next_sigma: Tensor) -> Tensor:
     scale = input_scale(sigma)
     noise = (latents * (sigma * scale) + prediction.float()) * scale  # (x - predicted clean) / σ, with no cancellation

@@ -15,13 +15,14 @@ from colofast.ops.backend import current_backend
 
 # Their layers keep everything that can change in tensors. An adapter such as LoRA keeps switches in Python.
 TRACEABLE_PACKAGES = ("torch.", "colofast.", "diffusers.")
+Output = Tensor | tuple[Tensor, ...]
 
 
 @dataclass
 class _Capture:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: Tensor
+    output: Output
 
 
 @functools.cache
@@ -88,7 +89,7 @@ class GraphCache:
     def clear(self) -> None:
         self._graphs.clear()
 
-    def bind(self, module: nn.Module) -> Callable[..., Tensor]:
+    def bind(self, module: nn.Module) -> Callable[..., Any]:
         """A stand-in for `module` on tensor arguments, good until the module's layers or tensors are next replaced.
 
         Off a GPU, or where a layer has hooks or is not ours to reason about, that is the module itself.
@@ -99,7 +100,7 @@ class GraphCache:
             self._state = state
         return module if state is None else lambda *inputs: self._replay(module, inputs)
 
-    def _replay(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    def _replay(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Output:
         settings = current_backend(), torch.backends.cuda.matmul.fp32_precision
         key = (*settings, *((x.shape, x.dtype) for x in inputs))
         with torch.cuda.device(inputs[0].device):
@@ -112,7 +113,8 @@ class GraphCache:
             for static, given in zip(capture.inputs, inputs, strict=True):
                 static.copy_(given)
             capture.graph.replay()
-            return capture.output.clone()  # the next replay overwrites it
+            output = capture.output  # the next replay overwrites it
+            return output.clone() if isinstance(output, Tensor) else tuple(x.clone() for x in output)
 
     def _capture(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> _Capture:
         # Inference tensors could not be written to outside inference mode, so the static ones are ordinary.

@@ -1,14 +1,24 @@
-"""DDIM and ancestral sampling. In both, a step is a weighted sum of the latents, the prediction and fresh noise."""
+"""ColoDiff's samplers. A step is a weighted sum of the latents and the prediction.
+
+DDIM is that alone. Ancestral sampling adds fresh noise, and DPM-Solver++ a correction from the step before.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from colofast.sampling.schedule import SIGNAL, TRAIN_STEPS
+from colofast.sampling.second_order import SECOND_ORDER, History, slope_weights
 
-SAMPLERS = ("ddim", "ancestral")
+SAMPLERS = (SECOND_ORDER, "ddim", "ancestral")
+DEFAULT_SAMPLER = SAMPLERS[0]
+
+
+def _weighted(latents: Tensor, prediction: Tensor, latent_weight: float, prediction_weight: float) -> Tensor:
+    return torch.add(latents * latent_weight, prediction, alpha=prediction_weight)
 
 
 @dataclass(frozen=True)
@@ -16,12 +26,21 @@ class Step:
     timestep: int
     latent_weight: float
     prediction_weight: float
+    clean_weights: tuple[float, float]  # of the latents and the prediction, in the clean latents that they imply
     log_variances: tuple[float, float] | None = None  # the posterior's and beta's; None where no noise is added
+    slope_weight: float | None = None  # None in a first-order sampler
 
-    def advance(self, latents: Tensor, output: Tensor, noise: Tensor | None = None) -> Tensor:
+    def advance(
+        self, latents: Tensor, output: Tensor, noise: Tensor | None = None, history: History | None = None
+    ) -> Tensor:
         """The next latents in fp32. `output` is the model's: its prediction, then any learned variance."""
         channels = latents.shape[2]
-        mean = torch.add(latents * self.latent_weight, output[:, :, :channels], alpha=self.prediction_weight)
+        prediction = output[:, :, :channels]
+        mean = _weighted(latents, prediction, self.latent_weight, self.prediction_weight)
+        if self.slope_weight is not None:
+            if history is None:
+                raise ValueError(f"a {SECOND_ORDER} step got no history; pass one History() to all steps of a run")
+            return history.corrected(mean, _weighted(latents, prediction, *self.clean_weights), self.slope_weight)
         if self.log_variances is None or noise is None:
             return mean
         low, high = self.log_variances
@@ -31,7 +50,7 @@ class Step:
         return mean.addcmul_(noise, torch.exp((low + share * (high - low)) / 2))
 
 
-def _step(timestep: int, next_signal: float, sampler: str, prediction: str) -> Step:
+def _step(timestep: int, next_signal: float, sampler: str, prediction: str, slope_weight: float) -> Step:
     signal = SIGNAL[timestep]
     a, s = math.sqrt(signal), math.sqrt(1 - signal)
     # The clean latents and the noise that the prediction implies, as weights of (latents, prediction).
@@ -45,19 +64,34 @@ def _step(timestep: int, next_signal: float, sampler: str, prediction: str) -> S
     variance = beta * (1 - next_signal) / (1 - signal) if sampler == "ancestral" else 0.0
     kept = math.sqrt(1 - next_signal - variance)
     weights = [math.sqrt(next_signal) * c + kept * n for c, n in zip(clean, noise, strict=True)]
-    return Step(timestep, weights[0], weights[1], (math.log(variance), math.log(beta)) if variance else None)
+    log_variances = (math.log(variance), math.log(beta)) if variance else None
+    slope = math.sqrt(next_signal) * slope_weight if sampler == SECOND_ORDER else None
+    return Step(timestep, weights[0], weights[1], clean, log_variances, slope)
 
 
-def plan_steps(count: int, sampler: str = "ddim", prediction: str = "noise") -> list[Step]:
+def _timesteps(count: int, sampler: str) -> list[int]:
+    if sampler == SECOND_ORDER or count == 1:  # a pass at timestep 0 would change almost nothing
+        return [round(index * TRAIN_STEPS / count) - 1 for index in range(count, 0, -1)]
+    return [round(index * (TRAIN_STEPS - 1) / (count - 1)) for index in reversed(range(count))]  # Latte's
+
+
+def check_sampler(sampler: str, choices: Sequence[str]) -> None:
+    if sampler not in choices:
+        raise ValueError(f"unknown sampler {sampler!r} for this model; choose from {', '.join(choices)}")
+
+
+def plan_steps(count: int, sampler: str = DEFAULT_SAMPLER, prediction: str = "noise") -> list[Step]:
     """`count` evenly spaced steps from pure noise. The last one returns the predicted clean latents."""
-    if sampler not in SAMPLERS:
-        raise ValueError(f"unknown sampler {sampler!r}; choose from {', '.join(SAMPLERS)}")
+    check_sampler(sampler, SAMPLERS)
     if not 1 <= count <= TRAIN_STEPS:
         raise ValueError(f"the number of steps must be from 1 to {TRAIN_STEPS}, not {count}")
-    last = TRAIN_STEPS - 1
-    timesteps = [round(index * last / (count - 1)) for index in reversed(range(count))] if count > 1 else [last]
-    next_signals = [*(SIGNAL[timestep] for timestep in timesteps[1:]), 1.0]
-    return [_step(*pair, sampler, prediction) for pair in zip(timesteps, next_signals, strict=True)]
+    timesteps = _timesteps(count, sampler)
+    signals = [*(SIGNAL[timestep] for timestep in timesteps), 1.0]
+    slopes = slope_weights([math.sqrt((1 - signal) / signal) for signal in signals])
+    return [
+        _step(timestep, next_signal, sampler, prediction, slope)
+        for timestep, next_signal, slope in zip(timesteps, signals[1:], slopes, strict=True)
+    ]
 
 
 def guided(conditional: Tensor, null: Tensor, scale: float, channels: int) -> Tensor:

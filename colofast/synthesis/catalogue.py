@@ -11,8 +11,11 @@ _COLUMNS = ("video", "model", "seed", "source")
 class Catalogue:
     """`sources` is all of the real dataset's clips where the synthetic ones show their content, and otherwise empty."""
 
-    def __init__(self, plan: Plan, model: str, seed: int, suffix: str, sources: Sequence[Clip] = ()) -> None:
+    def __init__(
+        self, plan: Plan, model: str, seed: int, suffix: str, sources: Sequence[Clip] = (), sampler: str | None = None
+    ) -> None:
         self.plan, self.model, self._seed, self._suffix = plan, model, seed, suffix
+        self._settings = {"sampler": sampler} if sampler else {}
         self._clip_numbers = {clip.video: number for number, clip in enumerate(sources, start=1)}
         self._group_numbers = {clip.group: self._clip_numbers[clip.video] for clip in reversed(sources)}
 
@@ -31,7 +34,7 @@ class Catalogue:
 
     def details(self, index: int) -> str:
         """For the file's own comment."""
-        pairs = [*self.plan[index].labels.items(), ("seed", self.seed(index))]
+        pairs = [*self.plan[index].labels.items(), ("seed", self.seed(index)), *self._settings.items()]
         return " ".join(f"{name}={value}" for name, value in pairs)
 
     def manifest(self) -> Iterator[list[str]]:

@@ -43,6 +43,7 @@ def generate_dataset(
     by: Sequence[str] = (),
     label: Mapping[str, str] | None = None,
     seed: int | None = None,
+    sampler: str | None = None,
     batch_size: int = 8,
     lossless: bool = False,
     fps: float | None = None,
@@ -53,7 +54,8 @@ def generate_dataset(
     """Writes a dataset at `output`, or finishes the one that the same call began there.
 
     It has `per_class` clips of each class, or as many as `balance` the training clips of `source`. `model` is what
-    `pipe` was loaded from, which tells whose video it was trained on. `sampling` goes to the pipeline.
+    `pipe` was loaded from, which tells whose video it was trained on. `sampling` goes to the pipeline. Where `seed`
+    or `sampler` is None, a dataset that was begun keeps its own.
     """
     folder = SyntheticFolder(output, overwrite)
     processes, _ = join_processes(pipe.device.type)
@@ -69,6 +71,8 @@ def generate_dataset(
         )
 
     lineage, attributes = trace_lineage(model), label_attributes(pipe, source)
+    if (sampler := _choose_sampler(pipe, folder, sampler)) is not None:
+        sampling["sampler"] = sampler
     maker = maker_for(pipe, source, **sampling)
     if source is None:
         plan = plan_from_attributes(attributes, per_class or 0, by, label or {})
@@ -87,7 +91,7 @@ def generate_dataset(
 
     name = _public_name(model) if model else type(pipe.model).__name__
     sources = source.clips if source and takes_depth(pipe) else ()
-    catalogue = Catalogue(plan, name, seed, "" if lossless else ".mp4", sources)
+    catalogue = Catalogue(plan, name, seed, "" if lossless else ".mp4", sources, sampler)
     if processes.is_main_process:
         logger.info("%s", name_some([f"{share.name} ({share.count})" for share in plan.shares], limit=20))
 
@@ -108,6 +112,17 @@ def generate_dataset(
 
     _in_main_process(partial(_finish, folder, catalogue, fps, lineage, bool(sources)))
     return plan
+
+
+def _choose_sampler(pipe: Pipeline, folder: SyntheticFolder, asked: str | None) -> str | None:
+    """`asked`, or else the one that the folder was begun with, or else the pipeline's default, if it has any."""
+    if not pipe.SAMPLERS:
+        if asked is not None:
+            raise ValueError(f"{type(pipe).__name__} has no samplers, so {asked!r} does not apply; leave it out")
+        return None
+    if folder.earlier:  # a record that names no sampler stands for the model's first-order one
+        folder.earlier.setdefault("sampler", "euler" if takes_depth(pipe) else "ddim")
+    return folder.earlier.get("sampler", pipe.SAMPLERS[0]) if asked is None else asked
 
 
 def _public_name(model: str | Path) -> str:

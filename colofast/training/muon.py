@@ -27,7 +27,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices, with Nesterov momentum. `torch.optim.Muon` multiplies in bf16 on every device, and has no option."""
+    """For matrices, with Nesterov momentum. `torch.optim.Muon` multiplies in bf16 on every device."""
 
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})

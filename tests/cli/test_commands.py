@@ -136,6 +136,11 @@ def test_generate_writes_what_the_pipeline_gives_for_those_labels_and_seed(colof
         assert image.info["Comment"].startswith(f"{SYNTHETIC_NOTICE} finding=normal modality=nbi seed=7")
 
 
+def test_a_file_names_the_default_sampler(colofast_cli):
+    colofast_cli("generate -m model --steps 2 -o clip.gif")
+    assert b"sampler=dpm++" in Path("clip.gif").read_bytes()
+
+
 def test_seed_that_was_shown_repeats_the_clip(colofast_cli):
     command = "generate -m model --label size=large --steps 2"
     seed = re.search(r"seed (\d+)", colofast_cli(f"{command} -o first.gif")[1])[1]

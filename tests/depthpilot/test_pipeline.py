@@ -35,7 +35,8 @@ def pipe():
 
 
 @pytest.mark.parametrize(("clips", "guidance"), [(2, 3.0), (1, 1.0)])
-def test_fresh_model_follows_diffusers_step_for_step(svd_folder, clips, guidance):
+@pytest.mark.parametrize("options", [{}, {"sampler": "dpm++"}], ids=["euler", "dpm++"])
+def test_fresh_model_follows_diffusers_step_for_step(svd_folder, clips, guidance, options):
     images = [Image.fromarray(some_image(seed, (8, 24))) for seed in range(clips)]
     trails = [], []
 
@@ -47,9 +48,14 @@ def test_fresh_model_follows_diffusers_step_for_step(svd_folder, clips, guidance
         sizes = {"height": 8, "width": 24, "num_frames": 3, "num_inference_steps": 4}
         return sizes | {"generator": seeded(), "callback_on_step_end": record}
 
-    theirs = subjects.svd_pipeline()(images, max_guidance_scale=guidance, output_type="np", **common(trails[0]))
+    svd = subjects.svd_pipeline()
+    if options:
+        from diffusers import EDMDPMSolverMultistepScheduler
+
+        svd.scheduler = EDMDPMSolverMultistepScheduler(sigma_max=700, sigma_data=1, prediction_type="v_prediction")
+    theirs = svd(images, max_guidance_scale=guidance, output_type="np", **common(trails[0]))
     pipe = DepthPilotPipeline.from_svd(svd_folder, reference_latent=True)
-    ours = pipe(some_depth(), images, guidance_scale=guidance, **common(trails[1]))
+    ours = pipe(some_depth(), images, guidance_scale=guidance, **options, **common(trails[1]))
     assert len(trails[1]) == 4
     for (expected_time, expected), (time, latents) in zip(*trails, strict=True):
         assert time == pytest.approx(expected_time, abs=1e-5) and relative_error(latents, expected) < 1e-4
@@ -134,6 +140,7 @@ def test_one_graph_serves_every_step_and_is_never_stale(graph_device, svd_folder
         first = check()
     kept = first.clone()
     check(depth=some_depth(1), image=some_image(1), guidance_scale=5, motion_bucket_id=9, num_inference_steps=3)
+    check(sampler="dpm++", num_inference_steps=4)
     for name, weight in pipe.model.named_parameters():
         if "attn2.to_v" in name or "time_conv" in name or "temporal_res_block.conv" in name or name == "gamma":
             weight.data.mul_(1.5)
@@ -160,6 +167,7 @@ def test_one_graph_serves_every_step_and_is_never_stale(graph_device, svd_folder
         ({"image": "absent.png"}, "does not exist"),
         ({"latents": torch.zeros(1, 3, 4, 8, 8)}, "latents must be shaped"),
         ({"num_inference_steps": 0}, "steps"),
+        ({"sampler": "ddim"}, r"'ddim' for this model; choose from euler, dpm\+\+"),
         ({"guidance_scale": float("nan")}, "finite"),
         ({"height": 10**5}, "4096"),
     ],

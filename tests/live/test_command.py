@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from colofast.cli import main
 from colofast.live.address import Address
+from tests.pipelines.streams import start, take
 
 aiohttp = pytest.importorskip("aiohttp")
 
@@ -38,6 +40,17 @@ def model(pipe, tmp_path):
 def test_bad_options_are_refused_in_one_line(model, capsys, options, message):
     assert main(["live", "--model", model, "--port", "0", *options.split()]) == 1
     assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("options", "sampler"), [("", "dpm++"), ("--sampler ddim", "ddim")])
+def test_it_streams_with_the_sampler_asked_for(model, pipe, monkeypatch, options, sampler):
+    def one_window(view):
+        frames.extend(view._source.make(view._broadcast.order).frames)
+
+    frames = []
+    monkeypatch.setattr("colofast.live.view.LiveView.run", one_window)
+    assert main(["live", "-m", model, *f"--port 0 --device cpu --seed 0 --steps 3 {options}".split()]) == 0
+    assert np.array_equal(frames, take(start(pipe, None, sampler=sampler), len(frames)))
 
 
 def test_a_busy_port_is_named_before_the_model_is_loaded(capsys):

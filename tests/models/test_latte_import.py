@@ -45,7 +45,7 @@ def test_conformance(shared, device, backend):
     with colofast.backend(backend), torch.no_grad():
         assert relative_error(model(case["latents"], case["timesteps"], case["labels"]), case["output"]) < 1e-4
         latents = case["latents"]
-        for step in plan_steps(5):
+        for step in plan_steps(5, "ddim"):
             timesteps = torch.full((len(latents),), step.timestep)
             latents = step.advance(latents, model(latents, timesteps, case["labels"]))
     assert relative_error(latents, case["ddim5"]) < 1e-4

@@ -7,7 +7,7 @@ import colofast
 from colofast.models import codec
 from colofast.pipelines import colodiff, colodiff_denoiser, decoding
 from colofast.pipelines.labels import label_indices
-from colofast.sampling import plan_steps
+from colofast.sampling import SAMPLERS, History, plan_steps
 from tests.checks import relative_error
 from tests.models.subjects import ATTRIBUTES, random_model
 
@@ -30,11 +30,11 @@ def test_frames_are_the_decoded_latents(pipe):
 
 def test_guidance_follows_its_formula(pipe):
     latents = start = torch.randn(1, 3, 4, 4, 6)
-    for step in plan_steps(3, prediction="v"):
+    for step in plan_steps(3, "ddim", "v"):
         timesteps = torch.tensor([step.timestep])
         null = pipe.model(latents, timesteps)
         latents = step.advance(latents, null + 2.5 * (pipe.model(latents, timesteps, torch.tensor([[1, 3]])) - null))
-    assert relative_error(sample(pipe, latents=start, guidance_scale=2.5).latents, latents) < 1e-5
+    assert relative_error(sample(pipe, latents=start, guidance_scale=2.5, sampler="ddim").latents, latents) < 1e-5
 
 
 def test_the_null_pass_is_skipped_at_guidance_one(pipe):
@@ -45,7 +45,7 @@ def test_the_null_pass_is_skipped_at_guidance_one(pipe):
     assert batches == [1, 2]
 
 
-@pytest.mark.parametrize("sampler", ["ddim", "ancestral"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
 def test_a_clip_with_its_own_generator_ignores_the_rest_of_the_batch(pipe, sampler):
     options = {"sampler": sampler, "guidance_scale": 2}
     together = sample(pipe, ["nbi", "polyp"], generator=[seeded(1), seeded(2)], **options).latents
@@ -89,7 +89,7 @@ def test_only_products_attention_and_norms_touch_the_tokens(pipe, device):
     assert set(names) <= {"modulated_norm", "addmm", "_addmm_activation", "gelu_linear"}
 
 
-@pytest.mark.parametrize("sampler", ["ddim", "ancestral"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
 def test_many_clips_go_in_turn_and_each_is_started_before_the_last_is_waited_for(pipe, monkeypatch, sampler):
     def three():
         return sample(pipe, ["nbi", "polyp", None], generator=[seeded(n) for n in range(3)], sampler=sampler)
@@ -134,7 +134,7 @@ def test_callback_sees_each_step_and_may_replace_the_latents(pipe):
         return {"latents": torch.zeros_like(tensors["latents"])} if index == 2 else None
 
     assert not sample(pipe, callback_on_step_end=callback).latents.any()
-    assert seen == [(pipe, 0, 999), (pipe, 1, 500), (pipe, 2, 0)]
+    assert seen == [(pipe, 0, 999), (pipe, 1, 666), (pipe, 2, 332)]
 
 
 def test_a_callback_that_changes_the_model_is_heeded_at_the_next_step(pipe):
@@ -142,8 +142,9 @@ def test_a_callback_that_changes_the_model_is_heeded_at_the_next_step(pipe):
         own.model.modulation.bias.data.neg_()
 
     expected = start = torch.randn(1, 3, 4, 4, 6)
+    history = History()
     for step in plan_steps(2, prediction="v"):
-        expected = step.advance(expected, pipe.model(expected, torch.tensor([step.timestep])))
+        expected = step.advance(expected, pipe.model(expected, torch.tensor([step.timestep])), history=history)
         change(pipe, 0)
     actual = sample(pipe, None, latents=start, num_inference_steps=2, callback_on_step_end=change).latents
     assert relative_error(actual, expected) < 1e-5

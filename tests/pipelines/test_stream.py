@@ -12,6 +12,7 @@ from colofast.pipelines import colodiff_windows
 from colofast.sampling import NoiseSchedule, plan_steps
 from tests.checks import relative_error
 from tests.pipelines.streams import pixel_pipe, seeded, start, take
+from tests.sampling.schedulers import dpm_scheduler
 
 SHAPE = (1, 6, 3, 4, 6)
 
@@ -26,21 +27,24 @@ SHAPE = (1, 6, 3, 4, 6)
         ({"max_context_frames": 0}, 3, None),
     ],
 )
-def test_each_window_continues_the_last_as_the_model_was_trained_to(changes, count, level):
+@pytest.mark.parametrize("sampler", ["dpm++", "ddim"])
+def test_each_window_continues_the_last_as_the_model_was_trained_to(sampler, changes, count, level):
     pipe, generator, labels = pixel_pipe(**changes), seeded(), torch.tensor([[1, 3]])
-    video = pipe("polyp", generator=generator, num_inference_steps=3).latents
+    video = pipe("polyp", generator=generator, num_inference_steps=3, sampler=sampler).latents
     for _ in range(2):
         context, latents = video[:, -count:], torch.randn(SHAPE, generator=generator)
         noise = latents[:, :count].clone()
-        for step in plan_steps(3, prediction="clean"):
+        theirs = dpm_scheduler(3, "clean") if sampler == "dpm++" else None
+        for step in plan_steps(3, sampler, "clean"):
             timesteps = torch.tensor(
                 [[step.timestep if level is None else level] * count + [step.timestep] * (6 - count)]
             )
             noised = NoiseSchedule().add_noise(context, noise, timesteps[:, :count])
             latents = torch.cat([context if level == 0 else noised, latents[:, count:]], 1)
-            latents = step.advance(latents, pipe.model(latents, timesteps, labels))
+            output = pipe.model(latents, timesteps, labels)
+            latents = theirs.step(output, step.timestep, latents)[0] if theirs else step.advance(latents, output)
         video = torch.cat([video, latents[:, count:]], 1)
-    frames = take(start(pipe), video.shape[1])
+    frames = take(start(pipe, sampler=sampler), video.shape[1])
     assert frames.dtype == np.uint8
     difference = np.abs(frames.astype(int) - pipe.codec.decode(video[0]).numpy())
     assert difference.max() <= 1 and difference.mean() < 0.01

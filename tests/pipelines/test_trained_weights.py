@@ -1,6 +1,6 @@
 """What only trained weights can show: the demo's, or with COLOFAST_TEST_MODEL another model of the phantom.
 
-`pytest -m slow -s` on this file runs the full lengths and prints the figures in docs/realtime.md.
+`pytest -m slow -s` on this file runs the full lengths and prints the figures in docs/realtime.md and docs/demo.md.
 """
 
 import os
@@ -11,6 +11,7 @@ import torch
 
 import colofast
 from colofast.data.phantom import render_phantom
+from colofast.data.phantom.storing import phantom_labels
 from colofast.pipelines.colodiff_windows import count_context_frames
 from tests.checks import relative_error
 from tests.pipelines.streams import seeded, take
@@ -59,6 +60,26 @@ def test_a_stream_has_no_cuts_and_neither_freezes_nor_drifts(length):
     assert np.abs(colours).max() < 40
 
 
+def psnr(first, second):
+    return 10 * np.log10(255**2 / np.square(first.astype(np.float32) - second).mean())
+
+
+@pytest.mark.parametrize(("clips", "exact_steps"), [(1, 40), pytest.param(8, 250, marks=pytest.mark.slow)])
+def test_second_order_steps_come_nearer_the_exact_trajectory_and_move_more(clips, exact_steps):
+    def sample(sampler, steps):
+        generators = [seeded(seed) for seed in range(clips)]
+        return pipe(labels, generator=generators, sampler=sampler, num_inference_steps=steps).frames
+
+    pipe, labels = load(), [phantom_labels(number) for number in range(clips)]
+    exact = sample("ddim", exact_steps)  # not the sampler on trial, which would share its faults
+    videos = [sample("ddim", 10), sample("dpm++", 5), sample("dpm++", 10)]
+    ddim, five, ten = nearness = [psnr(video, exact) for video in videos]
+    motions = [np.mean([change(clip, 0) for clip in video]) for video in (*videos, exact)]
+    print(f"\n10 ddim, 5 dpm++, 10 dpm++: {np.round(nearness, 1)} dB; with the exact, change {np.round(motions, 1)}")
+    assert five > ddim - 1.5 and ten > ddim + 4
+    assert abs(motions[3] - motions[2]) < (motions[3] - motions[0]) / 2
+
+
 def likeness(first, second):
     """The correlation of two frames' brightness, which follows the geometry and not the colour."""
     return np.corrcoef(first.mean(-1).ravel(), second.mean(-1).ravel())[0, 1]
@@ -95,10 +116,9 @@ def test_fp8_against_half_precision(fp8_device, clips):
         return load(fp8_device, dtype, fp8=fp8)(LABEL, generator=generators, num_inference_steps=steps)
 
     def error(name, result):
-        squares = np.square(result.frames.astype(np.float32) - half.frames).mean()
-        latents, psnr = relative_error(result.latents, half.latents), 10 * np.log10(255**2 / squares)
-        print(f"\n{name} against fp16 on {fp8_device}: latents {latents:.2%}, frames {psnr:.1f} dB")
-        return psnr
+        latents, frames = relative_error(result.latents, half.latents), psnr(result.frames, half.frames)
+        print(f"\n{name} against fp16 on {fp8_device}: latents {latents:.2%}, frames {frames:.1f} dB")
+        return frames
 
     half = sample(torch.float16)
     assert 30 < error("fp8", sample(torch.float16, fp8=True)) < error("fp32", sample(torch.float32))

@@ -134,6 +134,35 @@ def test_a_stopped_run_continues_to_the_same_files(monkeypatch, storage):
     assert len(calls) == 4 and Path("out/labels.csv").read_text() == "edited"
 
 
+@pytest.mark.parametrize(
+    ("model", "default", "sampler", "is_recorded"),
+    [
+        ("model", "dpm++", "ddim", True),
+        ("model", "dpm++", "ddim", False),
+        ("model", "dpm++", "ancestral", True),
+        ("depthpilot", "euler", "dpm++", True),
+        ("depthpilot", "euler", "euler", False),
+    ],
+)
+def test_a_stopped_run_keeps_the_sampler_that_it_began_with(model, default, sampler, is_recorded):
+    pixel_pipeline().save_pretrained("depthpilot")
+    command = f"generate -m {model} --steps 3 --per-class 1 --source real --seed 1 --lossless -q -o out"
+    run(f"{command} --sampler {sampler}")
+    whole, record = files_in(Path("out/clips")), Path("out/generate.json")
+    assert all(f"sampler={sampler}".encode() in content for content in whole.values())
+    if not is_recorded:  # as in tests/fixtures/synthetic_v1
+        record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "sampler"}))
+    shutil.rmtree("out/clips/000002")
+    Path("out/dataset.json").unlink()
+    run(command)
+    assert files_in(Path("out/clips")) == whole
+
+    before = frames_of("out/clips/000002")
+    run(f"{command} --overwrite")
+    assert json.loads(record.read_text())["sampler"] == default
+    assert np.array_equal(frames_of("out/clips/000002"), before) == (sampler == default)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="uses gloo on the loopback interface")
 def test_two_processes_write_what_one_does():
     shared = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
@@ -176,6 +205,8 @@ def test_only_a_few_batches_are_ever_held():
     ("options", "message"),
     [
         ("-o out --steps 3", r"begun with other settings \(num_inference_steps\)"),
+        ("-o out --sampler ddim", r"other settings \(sampler\)"),
+        ("-o new --sampler euler", "unknown sampler 'euler'"),
         ("-o out --seed 2", r"other settings \(seed\)"),
         ("-o out --per-class 3", r"other settings \(classes and counts\)"),
         ("-o out -m other", r"other settings \(weights and precision\)"),
@@ -255,7 +286,9 @@ def test_the_first_format_still_opens():
     assert groups_seen_by_generator("old", ["patient1", "patient2"]) == ["patient1"]
     with pytest.raises(ValueError, match="begun with other settings") as refusal:
         generate_dataset(load("model"), "old", per_class=1)
-    assert "seed" not in str(refusal.value)
+    assert "seed" not in str(refusal.value) and "sampler" not in str(refusal.value)
+    with pytest.raises(ValueError, match=r"other settings \(.*sampler"):
+        generate_dataset(load("model"), "old", per_class=1, sampler="dpm++")
 
 
 def test_endogen():
@@ -271,6 +304,8 @@ def test_endogen():
     for row in rows:
         label, generator = {name: row[name] for name in ATTRIBUTES}, torch.Generator().manual_seed(int(row["seed"]))
         assert_close(frames_of("out", row["video"]), pipe(label, top_k=20, generator=generator).frames[0])
+    with pytest.raises(ValueError, match="'ddim' does not apply"):
+        generate_dataset(pipe, "new", per_class=1, sampler="ddim")
 
 
 def test_depthpilot_takes_depth_a_frame_and_labels_from_training_clips(capsys):

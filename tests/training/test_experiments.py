@@ -66,7 +66,7 @@ def test_model_overfitted_on_one_clip_per_label_gives_each_back(polypgen, tmp_pa
     for label, name in CLIPS.items():
         sources[label] = np.stack([fit_frame(frame, 64, 64) for frame in read_frames(polypgen / label / name)])
         rebuilt[label] = codec.decode(codec.encode(sources[label])[0]).cpu().numpy()
-        run("generate --model", tmp_path / "run", f"--label {label} --seed 1 -o", tmp_path / label)
+        run("generate --model", tmp_path / "run", f"--label {label} --seed 1 --sampler ddim -o", tmp_path / label)
         generated[label] = np.stack(list(read_frames(tmp_path / label)))
     rows = [clips[label] for label in CLIPS for clips in (sources, rebuilt, generated)]
     save_clips(np.stack(rows), tmp_path / "source_rebuilt_generated.png")

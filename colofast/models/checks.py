@@ -46,3 +46,12 @@ def check_indices(name: str, indices: Tensor, count: int) -> None:
     lowest, highest = torch.stack(indices.aminmax()).tolist()
     if lowest < 0 or highest >= count:
         raise ValueError(f"{name} must be from 0 to {count - 1}, and got {lowest if lowest < 0 else highest}")
+
+
+def check_finite(is_finite: Tensor | bool, work: str, part: str) -> None:
+    """Raise unless `is_finite`. Rounding to pixels or to tokens would hide NaN and infinity, so ask before it."""
+    if not is_finite:
+        raise ValueError(
+            f"{work} gave NaN or infinity: its input holds some, or {part} is damaged or overflows this precision; "
+            "try fp32"
+        )

@@ -1,5 +1,6 @@
 """Frames to latents and back, through diffusers' autoencoder made fast by `patch`, or as plain pixels."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.models.checks import check_finite
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
 
@@ -79,21 +81,30 @@ class FrameCodec(nn.Module):
     @torch.no_grad()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """uint8 (N, H, W, 3) -> the scaled posterior's mean and standard deviation, (N, channels, h, w) in fp32."""
-        means, deviations = [], []
+        means, deviations, finite = [], [], []
         for chunk in torch.as_tensor(frames).split(self.chunk_frames(*frames.shape[1:3])):
             posterior = self.vae.encode(_as_images(chunk, self.device).to(self.vae.dtype)).latent_dist
+            finite.append(posterior.parameters.isfinite().all())  # `logvar` is clamped, which hides infinity
             means.append((posterior.mean.float() - self._shift) * self._scale)
             deviations.append((posterior.logvar.float() / 2).exp() * self._scale)
+        self.check_finite(finite, "encoding")
         return torch.cat(means).contiguous(), torch.cat(deviations).contiguous()
 
     def unscale(self, latents: Tensor) -> Tensor:
         """Latents as the autoencoder itself has them, in fp32."""
         return latents.float() / self._scale + self._shift
 
-    def forward(self, latents: Tensor) -> Tensor:
-        """One chunk of `decode`, with no host round trip, so that a CUDA graph can hold it."""
-        unscaled = self.unscale(latents.to(self.device))
-        return ops.to_uint8_frames(self.vae.decode(unscaled.to(self.vae.dtype)).sample)
+    def forward(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """One chunk of `decode`, and a flag for `check_finite`. No host round trip, so a CUDA graph can hold it."""
+        images = self._images(self.unscale(latents.to(self.device)))
+        return ops.to_uint8_frames(images), images.isfinite().all()
+
+    def _images(self, unscaled: Tensor) -> Tensor:
+        return self.vae.decode(unscaled.to(self.vae.dtype)).sample
+
+    def check_finite(self, flags: Iterable[Tensor], work: str = "decoding") -> None:
+        """Raise unless every chunk was finite. This waits for flags that are on a GPU."""
+        check_finite(all(flags), work, f"the VAE {self.name!r}")
 
     def split(self, latents: Tensor) -> tuple[Tensor, ...]:
         return latents.split(self.chunk_frames(*(side * self.downscale for side in latents.shape[-2:])))
@@ -101,7 +112,9 @@ class FrameCodec(nn.Module):
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Scaled latents (N, channels, h, w) -> uint8 (N, H, W, 3)."""
-        return torch.cat([self(chunk) for chunk in self.split(latents)])
+        frames, finite = zip(*map(self, self.split(latents)), strict=True)
+        self.check_finite(finite)
+        return torch.cat(frames)
 
 
 class PixelCodec(FrameCodec):
@@ -119,7 +132,8 @@ class PixelCodec(FrameCodec):
 
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         images = _as_images(torch.as_tensor(frames), self.device).contiguous()
+        self.check_finite([images.isfinite().all()], "encoding")
         return images, torch.zeros_like(images)
 
-    def forward(self, latents: Tensor) -> Tensor:
-        return ops.to_uint8_frames(latents.to(self.device, torch.float32))
+    def _images(self, unscaled: Tensor) -> Tensor:
+        return unscaled

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from colofast import ops
+from colofast.models.checks import check_finite
 from colofast.models.endogen_config import EndoGenConfig, cells_per_side
 from colofast.models.tokenizer import VQTokenizer
 
@@ -49,6 +50,13 @@ def encode_clips(clips: Tensor, config: EndoGenConfig, tokenizer: VQTokenizer) -
     return tokenizer.encode(pictures.to(tokenizer.device).permute(0, 3, 1, 2) / 127.5 - 1).view(-1, config.tokens)
 
 
+def decode_pictures(tokens: Tensor, tokenizer: VQTokenizer) -> Tensor:
+    """(B, h, w) -> uint8 (B, H, W, 3)."""
+    images = tokenizer.decode(tokens)
+    check_finite(images.isfinite().all(), "decoding", "the tokenizer")
+    return ops.to_uint8_frames(images)
+
+
 def decode_clips(tokens: Tensor, config: EndoGenConfig, tokenizer: VQTokenizer) -> Tensor:
     """(B, tokens) -> uint8 (B, frames, size, size, 3), on the host."""
     if tokens.shape[1:] != (config.tokens,):
@@ -58,9 +66,6 @@ def decode_clips(tokens: Tensor, config: EndoGenConfig, tokenizer: VQTokenizer) 
     video = torch.empty((len(tokens), config.frames, size, size, 3), dtype=torch.uint8, device="cpu")
     at_once = tokenizer.images_at_once(config.frames * size, size)
     for part, destination in zip(tokens.split(at_once), video.split(at_once), strict=True):
-        images = tokenizer.decode(part.reshape(-1, side, side))
-        if not images.isfinite().all():
-            raise ValueError(f"decoding gave NaN or infinity: the tokenizer is damaged, or overflows {images.dtype}")
-        pictures = ops.to_uint8_frames(images)
+        pictures = decode_pictures(part.reshape(-1, side, side), tokenizer)
         destination.copy_(unpack_frames(pictures, config.frames) if config.sgp else pictures.view(destination.shape))
     return video

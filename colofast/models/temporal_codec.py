@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from colofast import ops
 from colofast.models.codec import CHUNK_PIXELS_GPU, FrameCodec
 from colofast.models.pretrained import load_part, recorded_name
 
@@ -24,9 +23,8 @@ class TemporalCodec(FrameCodec):
         vae: Any = load_part(AutoencoderKLTemporalDecoder, name, "vae", "SVD VAE")
         return cls(vae, recorded_name(name))
 
-    def forward(self, latents: Tensor) -> Tensor:
-        unscaled = self.unscale(latents.to(self.device))
-        return ops.to_uint8_frames(self.vae.decode(unscaled.to(self.vae.dtype), num_frames=len(latents)).sample)
+    def _images(self, unscaled: Tensor) -> Tensor:
+        return self.vae.decode(unscaled.to(self.vae.dtype), num_frames=len(unscaled)).sample
 
     def split(self, latents: Tensor) -> tuple[Tensor, ...]:
         return latents.split(max(CHUNK_PIXELS // (latents.shape[-2] * latents.shape[-1] * self.downscale**2), 1))

@@ -32,7 +32,8 @@ class Decoding:
     """Starts to decode `latents` into `video`: on a GPU, on a CUDA stream apart from the model's."""
 
     def __init__(self, codec: FrameCodec, graphs: GraphCache | None, latents: Tensor, video: Tensor) -> None:
-        self.latents, self._video = latents, video
+        self.latents, self._video, self._codec = latents, video, codec
+        self._finite_chunks: list[Tensor] = []  # on the host; each lands with its chunk's frames
         self._in_flight: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
 
         side = _decoding_stream(latents.device) if latents.is_cuda else None
@@ -45,7 +46,9 @@ class Decoding:
             chunks = codec.split(latents.flatten(0, 1))
             for chunk, destination in zip(chunks, self._video.flatten(0, 1).split(len(chunks[0])), strict=True):
                 self._land(keep=MAX_CHUNKS_IN_FLIGHT - 1)
-                staged = decoder(chunk).to("cpu", non_blocking=side is not None)  # from a GPU, into pinned memory
+                # From a GPU, into pinned memory.
+                staged, is_finite = (x.to("cpu", non_blocking=side is not None) for x in decoder(chunk))
+                self._finite_chunks.append(is_finite)
                 self._in_flight.append((staged, destination, None if side is None else side.record_event()))
 
     def frames(self) -> np.ndarray:
@@ -55,6 +58,7 @@ class Decoding:
             raise ValueError(
                 "sampling gave NaN or infinity: the weights are damaged, or overflow this precision; try bf16 or fp32"
             )
+        self._codec.check_finite(self._finite_chunks)
         return self._video.numpy()
 
     def _land(self, keep: int) -> None:

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from colofast import ops
 from colofast.data.phantom import render_phantom
 from colofast.data.phantom.storing import phantom_labels
 from colofast.models import VQTokenizer, VQTokenizerConfig, latent_size
 from colofast.models.endogen_config import cells_per_side
-from colofast.models.sgp import pack_frames, unpack_frames
+from colofast.models.sgp import decode_pictures, pack_frames, unpack_frames
 from colofast.pipelines import save_model
 from colofast.pipelines.importing import open_model
 from colofast.training.batches import Batch, Example
@@ -88,6 +87,6 @@ def train_tokenizer(data: str | Path, output: str | Path, **options: Any) -> Run
         """Of the phantom: reconstructing the clips would put patients' video in the run's folder."""
         phantoms = [render_phantom(seed, phantom_labels(seed), frames, height, width).frames for seed in range(count)]
         batch = torch.from_numpy(np.stack(phantoms))
-        return unpack_frames(ops.to_uint8_frames(model.decode(model.encode(_as_mosaics(batch)))), frames).cpu().numpy()
+        return unpack_frames(decode_pictures(model.encode(_as_mosaics(batch)), model), frames).cpu().numpy()
 
     return session.fit(TokenizerObjective(model), partial(Mosaics, frames=frames), preview)

@@ -177,6 +177,13 @@ def test_bad_input(pipe, options, message):
         sample(pipe, **options)
 
 
+def test_a_damaged_temporal_decoder_gives_no_black_video(graph_device, svd_folder):
+    pipe = DepthPilotPipeline.from_svd(svd_folder, latent_size=(4, 4), depth_width=8).to(graph_device)
+    pipe.codec.vae.decoder.time_conv_out.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="decoding gave NaN or infinity"):
+        sample(pipe)
+
+
 def test_what_a_model_needs_and_ignores(pipe):
     with pytest.raises(ValueError, match="--depth"):
         pipe(image=some_image())

@@ -1,0 +1,54 @@
+"""NaN and infinity from an autoencoder give an error, never black or white frames."""
+
+import pytest
+import torch
+
+from colofast.models import PixelCodec, codec
+from colofast.pipelines import decoding
+from tests.pipelines.streams import start, take
+
+BAD_VALUES = [torch.nan, torch.inf, -torch.inf]
+
+
+@pytest.mark.parametrize("value", BAD_VALUES)
+def test_a_decoder_that_is_damaged_after_capture_stops_calls_and_streams(pipe, graph_device, value):
+    pipe.to(graph_device)
+    stream, latents = start(pipe), pipe(num_inference_steps=1).latents[0]
+    take(stream, 9)
+    bias = pipe.codec.vae.decoder.conv_out.bias.data
+    bias[1] = value
+    for run in lambda: pipe(num_inference_steps=1), lambda: take(stream, 9), lambda: pipe.codec.decode(latents):
+        with pytest.raises(ValueError, match=r"decoding gave NaN or infinity.*the VAE .* is damaged"):
+            run()
+    bias[1] = 0
+    assert pipe(num_inference_steps=1).frames.any() and pipe.decoder_graphs.captures == 1
+
+
+@pytest.mark.parametrize("frame", range(3))
+def test_an_overflow_in_any_one_chunk_is_found(pipe, graph_device, monkeypatch, frame):
+    def overflow(own, index, timestep, tensors):
+        tensors["latents"][0, frame] = 3e38  # finite until the VAE's scale is undone
+
+    for name in "CHUNK_PIXELS_CPU", "CHUNK_PIXELS_GPU":
+        monkeypatch.setattr(codec, name, 1)
+    monkeypatch.setattr(decoding, "MAX_CHUNKS_IN_FLIGHT", 2)
+    with pytest.raises(ValueError, match="decoding gave NaN"):
+        pipe.to(graph_device)(num_inference_steps=1, callback_on_step_end=overflow)
+
+
+@pytest.mark.parametrize("value", BAD_VALUES)
+@pytest.mark.parametrize("channel", [0, 7], ids=["mean", "variance"])
+def test_a_damaged_encoder(pipe, value, channel):
+    pipe.codec.vae.quant_conv.bias.data[channel] = value
+    with pytest.raises(ValueError, match="encoding gave NaN or infinity"):
+        pipe.codec.encode(torch.zeros(2, 16, 16, 3, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("value", BAD_VALUES)
+def test_one_bad_value_in_a_codecs_input(pipe, value):
+    for own in pipe.codec, PixelCodec():
+        frames, latents = torch.zeros(2, 16, 16, 3), torch.zeros(2, own.channels, 2, 2)
+        frames[1, 0, 0, 0] = latents[1, 0, 0, 0] = value
+        for work, given in (own.encode, frames), (own.decode, latents):
+            with pytest.raises(ValueError, match="NaN or infinity: its input holds some"):
+                work(given)

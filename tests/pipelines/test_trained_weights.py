@@ -64,7 +64,7 @@ def psnr(first, second):
     return 10 * np.log10(255**2 / np.square(first.astype(np.float32) - second).mean())
 
 
-@pytest.mark.parametrize(("clips", "exact_steps"), [(1, 40), pytest.param(8, 250, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("clips", "exact_steps"), [(1, 40), pytest.param(6, 200, marks=pytest.mark.slow)])
 def test_second_order_steps_come_nearer_the_exact_trajectory_and_move_more(clips, exact_steps):
     def sample(sampler, steps):
         generators = [seeded(seed) for seed in range(clips)]

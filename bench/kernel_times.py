@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.autograd import DeviceType
 
-from bench import results
+from bench import cpu, results
+from bench.measure import compiler_settings
 from bench.registry import Call, Scale
 from bench.run import workloads_by_key
 from bench.timing import release_memory, seconds_of
@@ -22,7 +23,7 @@ PARTS = {
     "Attention": r"attention|add_embedding|sdpa|flash|fmha",
     "Decoder norms, sums and uint8": r"group_norm|batch_norm|residual_add|to_uint8",
     "Convolutions": r"conv(?!ert)|fprop|dgrad|wgrad|nhwc",
-    "Matrix products": r"gemm|gemv|nvjet|cutlass|splitk|aten::(add|b|_scaled_)?mm",
+    "Matrix products": r"gemm|gemv|nvjet|cutlass|splitk|aten::(add|b|_scaled_)?mm|::(_mkl)?_?linear(_pointwise)?$",
     "Copies": r"memcpy|copy",
     "Other kernels": r"",
 }
@@ -76,11 +77,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--save", nargs="?", type=Path, const=results.FOLDER, metavar="FOLDER", help="keep the parts for bench.report"
     )
+    cpu.add_options(parser)
     options = parser.parse_args(arguments)
+    cpu.apply_options(options, "bench.kernel_times", arguments)
     if options.save and (options.provider != "colofast" or (options.small and options.save == results.FOLDER)):
         parser.error("only colofast's times at the real sizes are saved with the results")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     scale: Scale = "small" if options.small else "gpu" if device.type == "cuda" else "cpu"
+    if options.save and scale == "cpu" and (reason := cpu.unfairness()):
+        parser.error(f"these times cannot be saved: {reason}")
     if device.type == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # rivals capture graphs on the current stream
     workloads = [own for key, own in workloads_by_key(scale).items() if re.search(options.pattern, " ".join(key))]
@@ -89,7 +94,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     for workload in workloads:
         if options.provider in (providers := workload.build(device)):
-            kernels, whole = profile(providers[options.provider](), device)
+            with compiler_settings(workload, device):
+                kernels, whole = profile(providers[options.provider](), device)
             parts = by_part(kernels, whole)
             _show(f"{' '.join(workload.key)}: {whole:.2f} ms", parts)
             _show("The slowest kernels:", kernels[: options.most])

@@ -3,19 +3,23 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor_config
 
 from bench.registry import Call, Providers, Workload
-from bench.timing import as_tensors, release_memory, seconds_of, time_in_graph, time_whole, wait
+from bench.timing import as_tensors, release_memory, seconds_of, time_in_graph, time_in_turns, time_whole, wait
 
 Row = dict[str, Any]
 Judge = Callable[[Sequence[Tensor]], float]  # a call's outputs -> their error
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_INPUT_SETS = 16
+# On a CPU, providers are timed together unless eager's call takes this long. Then drift matters less than memory does.
+LONG_CALL_SECONDS = 3.0
+OWN_THREADS = ("nnpack",)  # its threads spin after a call, and would slow whichever provider came next
 # (half-precision FLOP/s, bytes/s), from a large matrix product and a large copy on that card.
 CEILINGS = {"H100": (798e12, 3.0e12), "H200": (788e12, 4.3e12)}
 
@@ -38,11 +42,35 @@ def _build(workload: Workload, device: torch.device, seed: int = 0) -> Providers
     return workload.build(device)
 
 
+@contextlib.contextmanager
+def compiler_settings(workload: Workload, device: torch.device) -> Iterator[None]:
+    """On a CPU, `torch.compile` freezes the weights for inference: it folds and packs a copy of them, once.
+
+    Dynamo reads the setting as it traces the first call, so the `options` of `torch.compile` come too late.
+    """
+    with inductor_config.patch(freezing=device.type == "cpu" and workload.mode != "train"):
+        yield
+
+
+def _judge_against(result: Any) -> Judge:
+    expected = [x.clone() for x in as_tensors(result)]
+    return lambda outputs: relative_error(outputs, expected)
+
+
 def _judge(providers: Providers) -> Judge:
     if "judge" in providers:
         return cast(Judge, providers["judge"]())
-    expected = [x.clone() for x in as_tensors(providers.get("reference", providers["eager"])()())]
-    return lambda outputs: relative_error(outputs, expected)
+    return _judge_against(providers.get("reference", providers["eager"])()())
+
+
+def _verdict(workload: Workload, error: float) -> Row:
+    """A row with a note gets no time."""
+    is_right = error <= (workload.tolerance or TOLERANCE[workload.dtype])
+    return {"error": error} | ({} if is_right else {"note": f"its output is {error:.2g} from the reference"})
+
+
+def _failure(error: Exception) -> Row:
+    return {"note": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
 
 
 def _timed_names(providers: Providers, only: Collection[str]) -> list[str]:
@@ -61,7 +89,7 @@ def _run_when_memory_allows(set_up: Callable[[], Call]) -> None:
 
 
 def warm(workload: Workload, device: torch.device, only: Collection[str]) -> dict[str, float]:
-    """Compile what the workload needs. Returns the seconds that each provider's first call took."""
+    """Compile what a GPU workload needs. Returns the seconds that each provider's first call took."""
     providers, seconds = _build(workload, device), {}
     for name in (name for name in _timed_names(providers, only) if name != "eager"):
         start = time.perf_counter()
@@ -76,25 +104,22 @@ def warm(workload: Workload, device: torch.device, only: Collection[str]) -> dic
 def _measure_provider(
     workload: Workload, set_ups: Sequence[Callable[[], Call]], judge: Judge, device: torch.device
 ) -> Row:
-    on_gpu = device.type == "cuda"
     call = set_ups[0]()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated() if on_gpu else 0
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
     result = as_tensors(call())
-    first_peak = torch.cuda.max_memory_allocated() - held if on_gpu else 0
-    row: Row = {"error": judge(result)}
+    first_peak = torch.cuda.max_memory_allocated() - held
+    row = _verdict(workload, judge(result))
     del result
-    if not row["error"] <= (workload.tolerance or TOLERANCE[workload.dtype]):
-        return row | {"note": f"its output is {row['error']:.2g} from the reference"}
+    if "note" in row:
+        return row
 
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
     call()
-    if on_gpu:  # a pipeline allocates when it captures its graphs, which is in its first call
-        row["peak_mib"] = max(torch.cuda.max_memory_allocated() - held, 0 if workload.graph else first_peak) / 2**20
-    if not (on_gpu and workload.graph):
+    # A pipeline allocates when it captures its graphs, which is in its first call.
+    row["peak_mib"] = max(torch.cuda.max_memory_allocated() - held, 0 if workload.graph else first_peak) / 2**20
+    if not workload.graph:
         return row | time_whole(call, device)._asdict()
 
     row["host_us"] = 1e6 * min(seconds_of(call, device)[0] for _ in range(3))
@@ -104,9 +129,9 @@ def _measure_provider(
     return row | time_in_graph(calls, device)._asdict()
 
 
-def measure(workload: Workload, device: torch.device, only: Collection[str]) -> list[Row]:
+def _measure_on_gpu(workload: Workload, device: torch.device, only: Collection[str]) -> list[Row]:
     input_sets = 1
-    if device.type == "cuda" and workload.graph and workload.bytes:
+    if workload.graph and workload.bytes:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
         input_sets = min(math.ceil(5 * cache / workload.bytes), MOST_INPUT_SETS)
     builds = [_build(workload, device, seed) for seed in range(input_sets)]
@@ -119,6 +144,57 @@ def measure(workload: Workload, device: torch.device, only: Collection[str]) -> 
         try:
             row = _measure_provider(workload, [providers[name] for providers in builds], judge, device)
         except Exception as error:
-            row = {"note": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+            row = _failure(error)
         rows.append({"provider": name, **row})
     return rows
+
+
+def _measure_on_cpu(workload: Workload, device: torch.device, only: Collection[str], once: bool) -> list[Row]:
+    """Each provider is set up once. Its first call compiles it and is checked, and eager's serves as the reference."""
+    providers = _build(workload, device)
+    rows: dict[str, Row] = {name: {"provider": name} for name in _timed_names(providers, only)}
+    eager_is_reference = "eager" in rows and not providers.keys() & {"reference", "judge"}
+    judge = None if eager_is_reference or not rows else _judge(providers)
+
+    def checked(name: str) -> dict[str, Call]:
+        nonlocal judge
+        try:
+            call = providers[name]()
+            start = time.perf_counter()
+            result = call()
+            rows[name]["warmup_s"] = time.perf_counter() - start
+            judge = judge or _judge_against(result)
+            rows[name] |= _verdict(workload, judge(as_tensors(result)))
+        except Exception as error:
+            if judge is None:  # without a reference, nothing can be checked
+                raise
+            rows[name] |= _failure(error)
+        return {} if "note" in rows[name] else {name: call}
+
+    def record(calls: dict[str, Call]) -> None:
+        for name, timing in time_in_turns(calls, once).items():
+            rows[name] |= timing._asdict()
+
+    together: dict[str, Call] = {}
+    for name in sorted((name for name in rows if name not in OWN_THREADS), key=lambda name: name != "eager"):
+        together |= checked(name)
+        if rows.get("eager", {}).get("warmup_s", 0) >= LONG_CALL_SECONDS:
+            record(together)
+            together.clear()
+            torch.compiler.reset()  # compiled code holds its frozen weights
+            release_memory()
+    record(together)
+    for name in rows.keys() & OWN_THREADS:
+        record(checked(name))
+    return list(rows.values())
+
+
+def measure(workload: Workload, device: torch.device, only: Collection[str], once: bool = False) -> list[Row]:
+    """With `once`, a CPU takes a single sample, for a rehearsal."""
+    if device.type == "cuda":
+        return _measure_on_gpu(workload, device, only)
+    try:
+        with compiler_settings(workload, device):
+            return _measure_on_cpu(workload, device, only, once)
+    finally:
+        torch.compiler.reset()

@@ -19,6 +19,8 @@ from bench import cases
 from colofast.ops.fp8 import hardware_obstacle
 
 Scale = Literal["gpu", "cpu", "small"]
+Modes = tuple[Literal["forward", "train"], ...]
+BOTH: Modes = ("forward", "train")
 Call = Callable[[], Any]  # does the work once, and returns a tensor, an array or a sequence of them
 Providers = Mapping[str, Callable[[], Call]]  # name -> set-up; a rival that cannot run raises in either
 
@@ -81,6 +83,9 @@ def op_call(function: Callable[..., Any], inputs: Sequence[Tensor], mode: str) -
         if not grads:  # drawn on the first call, alike for every provider
             generator = torch.Generator(outputs[0].device).manual_seed(1)
             grads.extend(torch.randn(y.shape, generator=generator, device=y.device, dtype=y.dtype) for y in outputs)
+            for index, y in enumerate(outputs):  # the next layer would hand a gradient back in its input's layout
+                if y.is_cpu and y.is_contiguous(memory_format=torch.channels_last):
+                    grads[index] = grads[index].contiguous(memory_format=torch.channels_last)
         return torch.autograd.grad(outputs, leaves, grads)
 
     return forward_and_backward
@@ -94,8 +99,9 @@ def op_providers(
     **rivals: Callable[..., Any],
 ) -> dict[str, Callable[[], Call]]:
     """colofast, eager, compiled and further rivals on the same inputs, with eager in fp32 as the reference."""
+    is_exact = all(x.dtype == torch.float32 for x in inputs)
     return {
-        "reference": lambda: op_call(eager, [x.float() for x in inputs], mode),
+        **({} if is_exact else {"reference": lambda: op_call(eager, [x.float() for x in inputs], mode)}),
         "colofast": lambda: op_call(ours, inputs, mode),
         "eager": lambda: op_call(eager, inputs, mode),
         "compiled": lambda: op_call(torch.compile(eager, dynamic=False), inputs, mode),

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from bench import cpu
 from colofast.files import staged
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,6 +31,8 @@ def device_name(device: torch.device) -> str:
 
 def card(device: torch.device) -> str:
     """A file name for the device: "NVIDIA H100 80GB HBM3" is h100, and "NVIDIA H100 PCIe" is h100-pcie."""
+    if device.type == "cpu":
+        return cpu.card()
     words = re.findall(r"[a-z0-9]+", device_name(device).lower())
     return "-".join(word for word in words if not re.fullmatch(r"nvidia|geforce|\d+gb|hbm\w+|sxm\w*", word))
 
@@ -41,9 +44,9 @@ def provenance(device: torch.device) -> dict[str, str]:
         commit = subprocess.run(
             ["git", "describe", "--always"], cwd=ROOT, capture_output=True, text=True
         ).stdout.strip()
-    cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
+    threads = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
     return {
-        "device": device_name(device) if device.type == "cuda" else cpu,
+        "device": device_name(device) if device.type == "cuda" else threads,
         "torch": str(torch.__version__),
         "triton": metadata.version("triton") if device.type == "cuda" else "",
         "commit": commit,
@@ -52,11 +55,12 @@ def provenance(device: torch.device) -> dict[str, str]:
 
 @functools.cache
 def sources_digest() -> str:
-    """Changes with the kernels, their tables and the ops that choose them, but not with comments or layout."""
+    """Changes with the kernels, their tables and the ops that choose them, but not with Python's comments or layout."""
     code = [ast.dump(ast.parse(path.read_text("utf-8"))) for folder in ("kernels", "colofast/ops")
             for path in sorted((ROOT / folder).glob("*.py"))]  # fmt: skip
-    tables = [path.read_text("utf-8") for path in sorted((ROOT / "kernels/configs").glob("*.json"))]
-    return hashlib.sha256("".join(code + tables).encode()).hexdigest()[:10]
+    texts = [path.read_text("utf-8") for pattern in ("kernels/configs/*.json", "csrc/**/*.h", "csrc/**/*.cpp")
+             for path in sorted(ROOT.glob(pattern))]  # fmt: skip
+    return hashlib.sha256("".join(code + texts).encode()).hexdigest()[:10]
 
 
 def key_of(row: dict[str, Any]) -> tuple[str, ...]:

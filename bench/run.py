@@ -5,13 +5,14 @@ import functools
 import math
 import re
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench import results
+from bench import cpu, results
 from bench.measure import Row, floor_ms, measure, warm
 from bench.registry import Scale, Workload, case_modules
 from bench.workers import default_count, run_jobs
@@ -30,7 +31,7 @@ def _in_worker(stage: Callable[..., Any], scale: Scale, device: torch.device, on
 def _summary(rows: Sequence[Row]) -> str:
     parts = [f"{row['provider']} {row['ms']:.4g}" if "ms" in row else f"{row['provider']} failed" for row in rows]
     floor = f" | floor {rows[0]['floor_ms']:.4g}" if rows[0]["floor_ms"] else ""
-    reason = f"\n    {rows[0]['note']}" if "note" in rows[0] else ""
+    reason = "".join(f"\n    {row['provider']}: {row['note']}" for row in rows if "note" in row)
     return f"{' '.join(results.key_of(rows[0]))}: {', '.join(parts)}{floor} ms{reason}"
 
 
@@ -43,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--providers", nargs="+", default=[], help="only these, such as: colofast eager")
     parser.add_argument("--resume", action="store_true", help="skip what has a result for the present kernels")
     parser.add_argument("--budget", type=float, default=math.inf, help="seconds; headline cases go first")
-    parser.add_argument("--workers", type=int, help="processes that compile side by side")
+    parser.add_argument("--workers", type=int, help="processes that compile side by side, for a GPU")
+    cpu.add_options(parser)
     parser.add_argument("--results", type=Path, help="the folder to save to")
     parser.add_argument("--list", action="store_true", help="name the workloads and stop")
     return parser
@@ -52,8 +54,11 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    cpu.apply_options(options, "bench", arguments)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     scale: Scale = "small" if options.small else "gpu" if device.type == "cuda" else "cpu"
+    if scale == "cpu" and not options.list and (reason := cpu.unfairness()):
+        parser.error(f"these rows cannot be saved: {reason}")
     # Toy sizes, or a run without its rivals, must not replace the real rows.
     partial_run = options.small or options.providers
     folder = options.results or (Path(tempfile.mkdtemp(prefix="colofast-bench-")) if partial_run else results.FOLDER)
@@ -70,11 +75,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("\n".join(map(" ".join, keys)))
         return 0
 
-    stages = [functools.partial(_in_worker, stage, scale, device, options.providers) for stage in (warm, measure)]
+    timing = functools.partial(measure, once=options.small)
+    stages = [functools.partial(_in_worker, stage, scale, device, options.providers) for stage in (warm, timing)]
     common = results.provenance(device) | {"sources": results.sources_digest()}
     measured = failed = 0
+    start = time.monotonic()
     count = options.workers or default_count(device)
-    for key, warmups, rows in run_jobs(keys, stages[0], stages[1], device, count, options.budget):
+    # A CPU has no idle cores to compile on, so there a provider's first call does it.
+    warming = stages[0] if device.type == "cuda" else None
+    for key, warmups, rows in run_jobs(keys, warming, stages[1], device, count, options.budget):
         if isinstance(rows, Exception) or not rows:
             print(f"{' '.join(key)}: {rows or 'none of these providers'}", flush=True)
             failed += bool(rows)
@@ -82,9 +91,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for row in rows:
             row |= dict(zip(results.KEY, key, strict=True)) | common
             row["floor_ms"] = floor_ms(workloads[key], common["device"])
-            row["warmup_s"] = warmups.get(row["provider"]) if isinstance(warmups, dict) else None
+            if isinstance(warmups, dict):
+                row["warmup_s"] = warmups.get(row["provider"])
         results.replace_rows(path, rows)
-        print(_summary(rows), flush=True)
+        print(f"[{time.monotonic() - start:4.0f} s] {_summary(rows)}", flush=True)
         measured += 1
         failed += any(row["provider"] == "colofast" and "ms" not in row for row in rows)
     print(f"{measured} of {len(keys)} workloads saved to {path}; {failed} failed")

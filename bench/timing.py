@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import random
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,12 @@ from colofast.sampling.graphs import capturing
 
 SAMPLE_SECONDS = 0.5  # spent on a call that is timed whole, within the counts below
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 25
+
+# On a CPU, providers take turns, and a turn gives one sample.
+TURN_SECONDS = 0.01  # a shorter call repeats, and the sample is the median
+FEWEST_TURNS = {10.0: 1, 3.0: 2, 1.0: 3, 0.2: 5, 0.03: 9, 0.0: 21}  # from this many seconds in the slowest call
+PRECISION = 0.007  # of a median; a ratio of two is then known to 1%
+PATIENCE_SECONDS = 4.0  # of turns in all, after which a looser median is accepted
 
 
 class Timing(NamedTuple):
@@ -56,6 +64,39 @@ def time_whole(call: Call, device: torch.device) -> Timing:
     while len(samples) < FEWEST_SAMPLES or (len(samples) < MOST_SAMPLES and sum(samples) < SAMPLE_SECONDS):
         samples.append(seconds_of(call, device)[1])
     return _quantiles([1000 * seconds for seconds in samples])
+
+
+def _turn(call: Call) -> float:
+    seconds: list[float] = []
+    end = time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end or not seconds:
+        call()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def _is_precise(samples: Sequence[float]) -> bool:
+    """Under normal noise, the standard error of a median is 0.93 of the interquartile range, over √n."""
+    low, median, high = np.quantile(samples, [0.25, 0.5, 0.75])
+    return 0.93 * (high - low) / len(samples) ** 0.5 <= PRECISION * median
+
+
+def time_in_turns(calls: Mapping[str, Call], once: bool = False) -> dict[str, Timing]:
+    """Warm calls on a CPU, in an order that changes, so that drift and the allocator's state reach all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order, shuffle, start = list(calls), random.Random(0).shuffle, time.perf_counter()
+    for turns in itertools.count(1) if calls else ():
+        shuffle(order)
+        for name in order:
+            samples[name].append(_turn(calls[name]))
+        if once:
+            break
+        slowest = max(map(min, samples.values()))
+        if turns >= next(count for seconds, count in FEWEST_TURNS.items() if slowest >= seconds) and (
+            time.perf_counter() - start > PATIENCE_SECONDS or all(map(_is_precise, samples.values()))
+        ):
+            break
+    return {name: _quantiles([1000 * seconds for seconds in own]) for name, own in samples.items()}
 
 
 def capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:

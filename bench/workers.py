@@ -1,7 +1,8 @@
 """Compile on many cores, then time on a quiet machine.
 
 Jobs run in rounds. First the workers warm up jobs side by side; then each job is measured alone, by the worker that
-holds its compiled code. A job that crashes or hangs costs only its worker.
+holds its compiled code. Where there is nothing to warm up, one worker takes the jobs in turn. A job that
+crashes or hangs costs only its worker.
 """
 
 import gc
@@ -99,15 +100,16 @@ def _warm_round(
 
 
 def run_jobs(
-    jobs: Iterable[Any], warm: Callable[[Any], Any], measure: Callable[[Any], Any], device: torch.device, count: int,
-    seconds: float,
+    jobs: Iterable[Any], warm: Callable[[Any], Any] | None, measure: Callable[[Any], Any], device: torch.device,
+    count: int, seconds: float,
 ) -> Iterator[tuple[Any, Any, Any]]:  # fmt: skip
     """Yields (job, what `warm` gave, what `measure` gave), in order, for the jobs that fit in `seconds`."""
     pending, deadline = deque(jobs), time.monotonic() + seconds
-    workers = [_Worker(device) for _ in range(min(count, len(pending)))]
+    workers = [_Worker(device) for _ in range(min(count if warm else 1, len(pending)))]
     try:
         while pending and time.monotonic() < deadline - 1:
-            for job, worker, warmed in _warm_round(pending, workers, warm, deadline):
+            ready = _warm_round(pending, workers, warm, deadline) if warm else [(pending.popleft(), workers[0], None)]
+            for job, worker, warmed in ready:
                 if time.monotonic() < deadline:
                     worker.connection.send((measure, job))
                     yield job, warmed, worker.result(deadline)

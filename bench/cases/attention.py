@@ -49,7 +49,10 @@ SHAPES: dict[Scale, list[Shape]] = {
         Shape((80, 196), 64, 12),  # not tuned for
         Shape((40, 400), 64, 12, embed=False),
     ],
-    "cpu": [Shape((1, 16, 64)), Shape((2, 16, 256), 32, 4), Shape((16, 64)), Shape((2, 1280))],
+    "cpu": [
+        *(Shape((1, 4, 4), 16, 2), Shape((2, 16, 256), 32, 4), Shape((1, 16, 64)), Shape((1, 16, 1280))),
+        *(Shape((1, 8), 16, 2), Shape((16, 64)), Shape((2, 1280))),
+    ],
     "small": [Shape((2, 4, 3), 16, 2), Shape((2, 8), 16, 2)],
 }
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,25 +14,35 @@ from torch import Tensor
 
 from bench.registry import Call, Providers, Scale, Workload, lacks_fp8
 from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
-from bench.rivals.colodiff import PlainColoDiff, ddim, graphed, windows
+from bench.rivals.colodiff import PlainColoDiff, dpm_solver, graphed, windows
+from bench.rivals.weights import sharing_weights
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.pipelines import ColoDiffPipeline
 from colofast.pipelines.colodiff_windows import count_context_frames
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 
 PROVIDERS = ("colofast", "eager", "compiled")
-DECODED_PIXELS = 8 * 640 * 512  # at a time, by the rivals
-# scale -> preset, frames, steps, the training batch, and (width, height) by case
-SETTINGS: dict[Scale, tuple[str, int, int, int, dict[str, tuple[int, int]]]] = {
+SAMPLER = "dpm++"
+DECODED_PIXELS = {"cuda": 8 * 640 * 512, "cpu": 640 * 512}  # at a time, by the rivals
+
+
+class Setting(NamedTuple):
+    frames: int
+    steps: int
+    batch: int  # in training
+    cases: dict[str, tuple[str, int, int]]  # preset, width and height
+
+
+SETTINGS: dict[Scale, Setting] = {
     # The paper's batch of 32 was spread over two GPUs.
-    "gpu": ("paper", 16, 10, 16, {"colodiff_640x512": (640, 512), "colodiff_128": (128, 128)}),
-    "cpu": ("tiny", 4, 10, 8, {"colodiff_128": (128, 128)}),
-    "small": ("tiny", 2, 2, 2, {"colodiff_640x512": (48, 32), "colodiff_128": (32, 32)}),
+    "gpu": Setting(16, 10, 16, {"colodiff_640x512": ("paper", 640, 512), "colodiff_128": ("paper", 128, 128)}),
+    "cpu": Setting(4, 10, 8, {"colodiff_640x512": ("small", 640, 512), "colodiff_128": ("tiny", 128, 128)}),
+    # Only a step between the first and the last is of second order.
+    "small": Setting(2, 3, 2, {"colodiff_640x512": ("tiny", 48, 32), "colodiff_128": ("tiny", 32, 32)}),
 }
 
 
-def configure(scale: Scale, width: int, height: int) -> ColoDiffConfig:
-    preset, frames = SETTINGS[scale][:2]
+def configure(preset: str, frames: int, width: int, height: int) -> ColoDiffConfig:
     size, attributes = (height // 8, width // 8), {"finding": ("normal", "polyp")}
     return ColoDiffConfig.preset(preset, frames=frames, latent_size=size, attributes=attributes, prediction="noise")
 
@@ -56,13 +66,21 @@ def transformer_flops(config: ColoDiffConfig, fp8: bool = False) -> float:
     return config.depth * config.frames * patches * config.width * (linear + 2 * (patches + config.frames))
 
 
-def decoder_for(model: ColoDiff, scale: Scale) -> Any:
-    return torch.nn.Module.to(random_vae(scale == "small"), model.pos_embed.device, model.pos_embed.dtype)
+def random_parts(
+    scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device
+) -> tuple[ColoDiff, Any]:
+    return random_model(config, device).to(dtype).eval(), torch.nn.Module.to(
+        random_vae(scale == "small"), device, dtype
+    )
 
 
-def rival(provider: str, scale: Scale, model: ColoDiff, fp8: bool = False) -> tuple[Any, Callable[[Tensor], Tensor]]:
+def pipeline(model: ColoDiff, vae: Any, fp8: bool = False) -> ColoDiffPipeline:
+    return ColoDiffPipeline(model, FrameCodec(sharing_weights(vae), "random"), fp8=fp8)
+
+
+def rival(provider: str, model: ColoDiff, vae: Any, fp8: bool = False) -> tuple[Any, Callable[[Tensor], Tensor]]:
     """Its denoiser, and its way from a clip's latents to frames on the host."""
-    vae = decoder_for(model, scale)
+    vae = sharing_weights(vae)
 
     def to_frames(chunk: Tensor) -> Tensor:
         images = vae.decoder(vae.post_quant_conv((chunk / vae.config.scaling_factor).to(vae.dtype)))
@@ -75,47 +93,46 @@ def rival(provider: str, scale: Scale, model: ColoDiff, fp8: bool = False) -> tu
         decoder = torch.compile(to_frames, dynamic=False)
         if model.pos_embed.is_cuda:
             denoiser, decoder = graphed(denoiser), graphed(decoder)
-    chunk = max(DECODED_PIXELS // (64 * math.prod(model.config.latent_size)), 1)
+    chunk = max(DECODED_PIXELS[vae.device.type] // (64 * math.prod(model.config.latent_size)), 1)
     return denoiser, lambda latents: torch.cat([decoder(part).cpu() for part in latents[0].split(chunk)])
 
 
-def sampling(provider: str, scale: Scale, model: ColoDiff, latents: Tensor, fp8: bool) -> Call:
-    steps = SETTINGS[scale][2]
+def sampling(provider: str, steps: int, model: ColoDiff, vae: Any, latents: Tensor, fp8: bool) -> Call:
     if provider == "colofast":
-        pipe = ColoDiffPipeline(model, FrameCodec(decoder_for(model, scale), "random"), fp8=fp8)
-        return lambda: pipe("polyp", latents=latents, num_inference_steps=steps, progress=False).frames
-    denoiser, decode = rival(provider, scale, model, fp8)
+        pipe = pipeline(model, vae, fp8)
+        return lambda: pipe("polyp", latents=latents, num_inference_steps=steps, sampler=SAMPLER, progress=False).frames
+    (denoiser, decode), sample = rival(provider, model, vae, fp8), dpm_solver(steps)
     labels = torch.ones((1, 1), dtype=torch.long, device=latents.device)
-    return torch.no_grad()(lambda: decode(ddim(denoiser, latents, labels, steps)))
+    return torch.no_grad()(lambda: decode(sample(denoiser, latents, labels)))
 
 
 def build_sampling(
     scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, fp8: bool, device: torch.device
 ) -> Providers:
-    model = random_model(config, device).to(dtype).eval()
+    parts = SETTINGS[scale].steps, *random_parts(scale, config, dtype, device)
     latents = torch.randn(1, config.frames, config.channels, *config.latent_size, device=device)
-    providers = {name: partial(sampling, name, scale, model, latents, fp8) for name in PROVIDERS}
-    return providers | {"reference": partial(sampling, "eager", scale, model, latents, False)}
+    providers = {name: partial(sampling, name, *parts, latents, fp8) for name in PROVIDERS}
+    return providers | ({"reference": partial(sampling, "eager", *parts, latents, False)} if fp8 else {})
 
 
-def streaming(provider: str, scale: Scale, model: ColoDiff) -> Call:
+def streaming(provider: str, steps: int, model: ColoDiff, vae: Any) -> Call:
     """Each call gives one window's new frames. The first call also makes the opening window, which is not timed."""
-    config, steps, device = model.config, SETTINGS[scale][2], model.pos_embed.device
+    config, device = model.config, model.pos_embed.device
     generator, context = torch.Generator(device).manual_seed(0), count_context_frames(config, config.frames, None)
     if provider == "colofast":
-        pipe = ColoDiffPipeline(model, FrameCodec(decoder_for(model, scale), "random"))
-        frames = islice(pipe.stream("polyp", num_inference_steps=steps, generator=generator), config.frames, None)
+        stream = pipeline(model, vae).stream("polyp", num_inference_steps=steps, sampler=SAMPLER, generator=generator)
+        frames = islice(stream, config.frames, None)
         return lambda: np.stack(list(islice(frames, config.frames - context)))
-    denoiser, decode = rival(provider, scale, model)
+    denoiser, decode = rival(provider, model, vae)
     shape = (1, config.frames, config.channels, *config.latent_size)
     noise = partial(torch.randn, shape, generator=generator, device=device)
-    new = windows(denoiser, noise, torch.ones((1, 1), dtype=torch.long, device=device), steps, context)
+    new = windows(denoiser, noise, torch.ones((1, 1), dtype=torch.long, device=device), dpm_solver(steps), context)
     return torch.no_grad()(lambda: decode(next(new)))
 
 
 def build_streaming(scale: Scale, config: ColoDiffConfig, dtype: torch.dtype, device: torch.device) -> Providers:
-    model = random_model(config, device).to(dtype).eval()
-    return {name: partial(streaming, name, scale, model) for name in PROVIDERS}
+    parts = random_parts(scale, config, dtype, device)
+    return {name: partial(streaming, name, SETTINGS[scale].steps, *parts) for name in PROVIDERS}
 
 
 def training(provider: str, initial: ColoDiff, dtype: torch.dtype, batch: tuple[Tensor, ...]) -> Call:
@@ -146,18 +163,24 @@ def build_training(size: int, config: ColoDiffConfig, dtype: torch.dtype, device
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
-    preset, frames, steps, batch, sizes = SETTINGS[scale]
+    frames, steps, batch, cases = SETTINGS[scale]
     dtype, training_dtype = (torch.float16, torch.bfloat16) if scale == "gpu" else (torch.float32, torch.float32)
-    for case, (width, height) in sizes.items():
-        config, size = configure(scale, width, height), f"preset={preset} size={width}x{height} F={frames}"
-        shape, per_frame = f"{size} steps={steps} guidance=1", DECODER_FLOPS_PER_PIXEL * width * height
+    for case, (preset, width, height) in cases.items():
+        config, size = configure(preset, frames, width, height), f"preset={preset} size={width}x{height} F={frames}"
+        shape, per_frame = (
+            f"{size} steps={steps} sampler={SAMPLER} guidance=1",
+            DECODER_FLOPS_PER_PIXEL * width * height,
+        )
         is_large = case == "colodiff_640x512"
-        for fp8 in (False, True) if is_large and not lacks_fp8() else (False,):
+        is_clip_only = is_large and scale == "cpu"  # each of its other workloads would take a CPU minutes
+        for fp8 in (False, True) if is_large and not is_clip_only and not lacks_fp8() else (False,):
             yield Workload(
                 case + "_fp8" * fp8, shape, dtype, "sample", partial(build_sampling, scale, config, dtype, fp8),
                 flops=steps * transformer_flops(config, fp8) + frames * per_frame,
                 graph=False, headline=True, tolerance=0.1 if fp8 else 1e-2,
             )  # fmt: skip
+        if is_clip_only:
+            continue
         if is_large:
             new = frames - count_context_frames(config, frames, None)
             yield Workload(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bench.registry import Call, Providers, Scale, Workload
 from bench.rivals.colodiff import graphed
 from bench.rivals.depthpilot import PlainDepthPilot
+from bench.rivals.weights import sharing_weights
 from colofast.data.depth import normalise_depth
 from colofast.models import DepthPilot, DepthPilotConfig
 from colofast.models.codec import with_channels_last
@@ -32,13 +33,19 @@ class Setting(NamedTuple):
     side: int
     frames: int
     steps: int
+    small_encoder: bool = False  # beside SVD's UNet. ViT-H runs once a clip, and would loom large beside a step or two.
+
+    def __str__(self) -> str:
+        networks = f"unet={'small' if self.small else 'svd'}" + " image_encoder=small" * self.small_encoder
+        return f"{networks} size={self.side}x{self.side} F={self.frames}"
 
 
 SETTINGS: dict[Scale, Setting] = {
     "gpu": Setting(False, 256, 16, 25),
-    "cpu": Setting(True, 128, 4, 4),
+    "cpu": Setting(False, 256, 2, 1, small_encoder=True),
     "small": Setting(True, 32, 2, 1),
 }
+TRAINING = SETTINGS | {"cpu": Setting(True, 128, 4, 1)}
 
 
 def random_model(setting: Setting, device: torch.device) -> DepthPilot:
@@ -68,12 +75,11 @@ def random_clip(small: bool, width: int) -> nn.Module:
 
 
 def sampling(
-    provider: str, setting: Setting, model: DepthPilot, encoder: ImageEncoder, inputs: tuple[Any, ...]
+    provider: str, setting: Setting, model: DepthPilot, vae: Any, encoder: ImageEncoder, inputs: tuple[Any, ...]
 ) -> Call:
-    from bench.rivals.svd import random_temporal_vae, scheduler
+    from bench.rivals.svd import scheduler
 
-    (depth, image, noise), dtype = inputs, model.gamma.dtype
-    vae: Any = nn.Module.to(random_temporal_vae(setting.small), noise.device, dtype)
+    (depth, image, noise), dtype, vae = inputs, model.gamma.dtype, sharing_weights(vae)
     if provider == "colofast":
         pipe = DepthPilotPipeline(model, TemporalCodec(vae, "random"), encoder, FPS)
         return lambda: pipe(depth, image, latents=noise, num_inference_steps=setting.steps, progress=False).frames
@@ -112,17 +118,23 @@ def sampling(
 
 
 def build_sampling(setting: Setting, dtype: torch.dtype, device: torch.device) -> Providers:
+    from bench.rivals.svd import random_temporal_vae
+
     model, side = random_model(setting, device).to(dtype).eval(), setting.side
+    vae = nn.Module.to(random_temporal_vae(setting.small), device, dtype)
     with device:
-        encoder = ImageEncoder(random_clip(setting.small, model.config.embedding_width), "random").to(dtype)
+        clip = random_clip(setting.small or setting.small_encoder, model.config.embedding_width)
+        encoder = ImageEncoder(clip, "random").to(dtype)
     rng = np.random.default_rng(0)
     depth, image = 1 + rng.random((setting.frames, side, side), np.float32), rng.integers(0, 256, (side, side, 3), "u1")
     inputs = depth, image, torch.randn(1, setting.frames, 4, side // 8, side // 8, device=device)
-    return {name: partial(sampling, name, setting, model, encoder, inputs) for name in PROVIDERS}
+    return {name: partial(sampling, name, setting, model, vae, encoder, inputs) for name in PROVIDERS}
 
 
 def training(provider: str, initial: DepthPilot, dtype: torch.dtype, batch: dict[str, Tensor]) -> Call:
-    model: Any = copy.deepcopy(initial) if provider == "colofast" else PlainDepthPilot(initial, provider == "compiled")
+    model: Any = copy.deepcopy(initial)
+    if provider != "colofast":
+        model = PlainDepthPilot(model, provider == "compiled")
     device = batch["clean"].device
     in_graph = provider == "compiled" and device.type == "cuda"
     trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -160,15 +172,14 @@ def build_training(setting: Setting, dtype: torch.dtype, device: torch.device) -
 
 def workloads(scale: Scale) -> Iterator[Workload]:
     setting, on_gpu = SETTINGS[scale], scale == "gpu"
-    shape = f"unet={'small' if setting.small else 'svd'} size={setting.side}x{setting.side} F={setting.frames}"
     dtype = torch.float16 if on_gpu else torch.float32
     yield Workload(
-        "depthpilot_256", f"{shape} steps={setting.steps} guidance={GUIDANCE:g}", dtype, "sample",
+        "depthpilot_256", f"{setting} steps={setting.steps} guidance={GUIDANCE:g}", dtype, "sample",
         partial(build_sampling, setting, dtype),
         flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS), graph=False, headline=True, tolerance=2e-2,
     )  # fmt: skip
-    dtype = torch.bfloat16 if on_gpu else torch.float32
+    setting, dtype = TRAINING[scale], torch.bfloat16 if on_gpu else torch.float32
     yield Workload(
-        "train_depthpilot", f"{shape} B=1 stage=2", dtype, "train", partial(build_training, setting, dtype),
+        "train_depthpilot", f"{setting} B=1 stage=2", dtype, "train", partial(build_training, setting, dtype),
         flops=on_gpu * STAGE_2_FLOPS, graph=False, headline=True, tolerance=0.1 if on_gpu else None,
     )  # fmt: skip

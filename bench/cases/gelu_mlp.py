@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_providers
+from bench.rivals.weights import as_weights
 from colofast import ops
 
 SIZES: dict[Scale, tuple[int, int]] = {"gpu": (20480, 1024), "cpu": (1024, 384), "small": (8, 16)}  # rows, width
@@ -20,7 +21,7 @@ def eager(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
 def build(rows: int, width: int, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
     shapes = [(rows, width), (4 * width, width), (4 * width,), (width, 4 * width), (width,)]
     x, *weights = (torch.randn(shape, dtype=dtype, device=device) for shape in shapes)
-    return op_providers([x, *(weight * width**-0.5 for weight in weights)], mode, ops.gelu_mlp, eager)
+    return op_providers([x, *as_weights(weight * width**-0.5 for weight in weights)], mode, ops.gelu_mlp, eager)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:

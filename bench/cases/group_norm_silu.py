@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import BOTH, Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
 from colofast import ops
 
 Shape = tuple[int, int, int, int]  # N, C, H, W
@@ -22,7 +22,11 @@ SETTINGS: dict[Scale, list[tuple[Shape, bool, Literal["forward", "train"]]]] = {
         ((16, 512, 64, 80), True, "forward"),
         ((4, 256, 256, 320), True, "train"),
     ],
-    "cpu": [((1, 128, 256, 320), False, "forward"), ((1, 512, 64, 80), True, "forward")],
+    "cpu": [
+        *(((1, 64, 4, 4), False, mode) for mode in BOTH),
+        ((1, 512, 64, 80), True, "forward"),
+        *(((1, 128, 512, 640), False, mode) for mode in BOTH),
+    ],
     "small": [((2, 64, 4, 5), False, "forward"), ((2, 64, 4, 5), True, "train")],
 }
 

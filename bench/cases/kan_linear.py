@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import BOTH, Call, Modes, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
 from bench.rivals.efficient_kan import efficient_kan
+from bench.rivals.weights import as_weights
 from colofast import ops
 from colofast.nn import KANLinear
 
@@ -20,13 +21,16 @@ class Shape(NamedTuple):
     rows: int
     width: int
     grid_size: int = 5
+    out: int | None = None  # where it differs from the width
+
+    @property
+    def outputs(self) -> int:
+        return self.out or self.width
 
     def __str__(self) -> str:
-        return f"rows={self.rows} width={self.width} G={self.grid_size}"
+        return f"rows={self.rows} width={self.width}{f' out={self.out}' if self.out else ''} G={self.grid_size}"
 
 
-Modes = tuple[Literal["forward", "train"], ...]
-BOTH: Modes = ("forward", "train")
 WORK: dict[Scale, list[tuple[Shape, Modes]]] = {
     "gpu": [
         (Shape(65536, 64), BOTH),
@@ -41,20 +45,21 @@ WORK: dict[Scale, list[tuple[Shape, Modes]]] = {
     ],
     "cpu": [
         *[(Shape(4096, width), BOTH) for width in (64, 320, 1280)],
+        (Shape(4500, 300, out=256), BOTH),
         (Shape(4096, 320, 20), ("forward",)),
         *[(Shape(1, width), BOTH) for width in (64, 1280)],
     ],
-    "small": [(Shape(32, 16), BOTH)],
+    "small": [(Shape(32, 16, out=12), BOTH)],
 }
 YARDSTICK_WIDTHS = (1280, 16)
 
 
 def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """x, base_weight, spline_weight and spline_scaler, with a spline term as large as the base term."""
-    rows, width, grid_size = shape
-    base, scaler = torch.randn(2, width, width, device=device) * width**-0.5
-    spline = torch.randn(width, width, grid_size + ORDER, device=device)
-    return [tensor.to(dtype) for tensor in (torch.randn(rows, width, device=device), base, spline, scaler)]
+    base, scaler = torch.randn(2, shape.outputs, shape.width, device=device) * shape.width**-0.5
+    spline = torch.randn(*base.shape, shape.grid_size + ORDER, device=device)
+    x = torch.randn(shape.rows, shape.width, device=device)
+    return [x.to(dtype), *as_weights(weight.to(dtype) for weight in (base, spline, scaler))]
 
 
 def through_module(layer: torch.nn.Module) -> Callable[..., Tensor]:
@@ -69,7 +74,7 @@ def inkan_call(shape: Shape, inputs: list[Tensor], mode: str) -> Call:
     """inkan has one packed weight and no scaler. Forward, it is given that ready-made; in training it is derived."""
     from inkan import KANLayer
 
-    layer = KANLayer(shape.width, shape.width, shape.grid_size).to(inputs[0].device)
+    layer = KANLayer(shape.width, shape.outputs, shape.grid_size).to(inputs[0].device)
 
     def pack(base: Tensor, spline: Tensor, scaler: Tensor) -> Tensor:
         return torch.cat([(spline * scaler[..., None]).flatten(1), base], dim=1)
@@ -85,7 +90,7 @@ def inkan_call(shape: Shape, inputs: list[Tensor], mode: str) -> Call:
 
 
 def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    layer, inputs = KANLinear(shape.width, shape.width, shape.grid_size).to(device), make_inputs(shape, dtype, device)
+    layer, inputs = KANLinear(shape.width, shape.outputs, shape.grid_size).to(device), make_inputs(shape, dtype, device)
     knots = {torch.float32: layer.grid, dtype: layer.grid.to(dtype)}
 
     def eager(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor) -> Tensor:
@@ -96,7 +101,9 @@ def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> 
 
 
 def build_yardstick(shape: Shape, terms: int, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    x, weight = (torch.randn(rows, terms * shape.width, dtype=dtype, device=device) for rows in shape[:2])
+    x, weight = (
+        torch.randn(rows, terms * shape.width, dtype=dtype, device=device) for rows in (shape.rows, shape.outputs)
+    )
     return {"eager": partial(op_call, F.linear, [x, weight * weight.shape[1] ** -0.5], mode)}
 
 
@@ -106,14 +113,11 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         # Tensor cores multiply every basis and SiLU; a CPU only the live bases and SiLU.
         terms = shape.grid_size + ORDER + 1 if scale == "gpu" else ORDER + 2
         for mode in modes:
-            flops = 2 * shape.rows * terms * shape.width**2 * (3 if mode == "train" else 1)
-            weights = shape.width**2 * (shape.grid_size + ORDER + 2)
+            flops = 2 * shape.rows * terms * shape.width * shape.outputs * (3 if mode == "train" else 1)
+            weights = shape.width * shape.outputs * (shape.grid_size + ORDER + 2)
             # Backward reads x, dy and the weights, and writes the gradients of x and the weights.
-            size = (
-                5 * shape.rows * shape.width + 3 * weights
-                if mode == "train"
-                else 2 * shape.rows * shape.width + weights
-            )
+            x, y = shape.rows * shape.width, shape.rows * shape.outputs
+            size = 3 * x + 2 * y + 3 * weights if mode == "train" else x + y + weights
             workload = partial(Workload, shape=str(shape), dtype=dtype, mode=mode, flops=flops)
             yield workload("kan_linear", build=partial(build, shape, dtype, mode), bytes=size * dtype.itemsize)
             if shape.width in YARDSTICK_WIDTHS and shape.rows > 1:

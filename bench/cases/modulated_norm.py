@@ -14,7 +14,7 @@ from colofast import ops
 Shape = tuple[int, int, int]  # groups that share a modulation, rows in each, width
 SHAPES: dict[Scale, list[Shape]] = {
     "gpu": [(1, 20480, 1024), (256, 64, 1024), (5, 4096, 1152)],
-    "cpu": [(1, 1024, 1024)],
+    "cpu": [(1, 4, 64), (1, 1024, 1024), (1, 20480, 1024)],
     "small": [(2, 8, 64)],
 }
 

@@ -3,7 +3,6 @@
 `eager` and `compiled` use SDPA. `released` is Latte's default `math` attention, which is what its users start from.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +15,7 @@ import colofast
 from bench.registry import Call, Providers, Scale, Workload
 from bench.rivals.diffusers_latte import random_diffusers_latte
 from bench.rivals.released_latte import Attention, Block, Latte
+from bench.rivals.weights import sharing_weights
 
 PROMPT_TOKENS = 120
 
@@ -89,7 +89,7 @@ def compile_blocks(model: nn.Module) -> None:
 
 def model_call(plain: nn.Module, inputs: list[Tensor], prepare: Callable[[nn.Module], Any]) -> Call:
     """In training, all gradients are computed, and the latents' is the one that is checked."""
-    model = copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
+    model = sharing_weights(plain)
     prepare(model)
     latents = inputs[0].detach().requires_grad_(model.training)
     leaves = [latents, *(parameter for parameter in model.parameters() if parameter.requires_grad)]

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import BOTH, Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
 from colofast import ops
 
 Shape = tuple[int, int, int]  # B, L, C
@@ -23,7 +23,10 @@ SETTINGS: dict[Scale, list[tuple[Shape, str, Literal["forward", "train"]]]] = { 
         ((16, 4096, 768), "released", "forward"),
         ((64, 1024, 768), "released", "train"),
     ],
-    "cpu": [((4, 1024, 768), "paper", "train"), ((4, 1024, 768), "released", "train")],
+    "cpu": [
+        *((shape, "paper", mode) for shape in ((1, 32, 16), (16, 1024, 768)) for mode in BOTH),
+        *(((4, 1024, 768), rule, "train") for rule in ("paper", "released")),
+    ],
     "small": [((2, 32, 16), "paper", "forward"), ((2, 32, 16), "released", "train")],
 }
 

@@ -2,10 +2,10 @@
 
 `svd_1024x576` is diffusers' own pipeline for all three, from the call to uint8 frames on the host. A step keeps the
 GPU busy for far longer than it takes to launch, so none of them uses a CUDA graph there. `svd_unet` and `svd_decode`
-are its two parts, each timed inside a graph.
+are its two parts, each timed inside a graph. A CPU runs those two at full width, on two small frames.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ import colofast
 from bench.cases.depthpilot import random_clip
 from bench.cases.patched_models import model_call
 from bench.registry import Call, Providers, Scale, Workload
-from bench.rivals.depthpilot import REPEATED_BLOCKS
+from bench.rivals.depthpilot import compile_blocks
+from bench.rivals.weights import sharing_weights
 from colofast.models.codec import with_channels_last
 
 # For one clip of 14 frames at 1024x576, from torch's FLOP counter on the plain models.
@@ -37,12 +38,16 @@ class Setting(NamedTuple):
     def latents(self) -> tuple[int, int]:
         return self.height // 8, self.width // 8
 
+    def __str__(self) -> str:
+        return f"unet={self.unet} size={self.width}x{self.height} F={self.frames}"
+
 
 SETTINGS: dict[Scale, Setting] = {
     "gpu": Setting("svd", 1024, 576, 14, 25),
     "cpu": Setting("narrow", 256, 128, 4, 2),
     "small": Setting("small", 32, 16, 2, 1),
 }
+PARTS = SETTINGS | {"cpu": Setting("svd", 256, 256, 2, 1)}  # for the forward pass of the UNet, and for the decoder
 
 
 def make_unet(setting: Setting, dtype: torch.dtype, device: torch.device) -> Any:
@@ -64,22 +69,26 @@ def prepare(provider: str, model: nn.Module) -> None:
         with_channels_last(model)
     if provider == "colofast":
         colofast.patch(model)
-    for layer in model.modules():
-        if provider == "compiled" and type(layer).__name__ in REPEATED_BLOCKS:
-            layer.compile(dynamic=False)
+    if provider == "compiled":
+        compile_blocks(model)
 
 
-def sampling(provider: str, setting: Setting, dtype: torch.dtype, device: torch.device) -> Call:
+def providers(set_up: Callable[[str], Call], setting: Setting) -> Providers:
+    # Compiling some thirty kinds of block takes a CPU minutes, which are spent on the full width alone.
+    names = ("colofast", "eager") if setting.unet == "narrow" else ("colofast", "eager", "compiled")
+    return {name: partial(set_up, name) for name in names}
+
+
+def sampling(
+    setting: Setting, networks: nn.ModuleList, encoder: nn.Module, device: torch.device, provider: str
+) -> Call:
     from diffusers import StableVideoDiffusionPipeline
     from transformers import CLIPImageProcessorPil
 
     from bench.rivals.svd import scheduler
 
-    unet, vae = make_unet(setting, dtype, device), make_vae(setting, dtype, device)
-    prepare(provider, nn.ModuleList([unet, vae]))
-    torch.manual_seed(0)
-    with device:
-        encoder = random_clip(setting.unet != "svd", unet.config.cross_attention_dim).to(dtype).eval()
+    unet, vae = own = sharing_weights(networks)
+    prepare(provider, own)
     pipe = StableVideoDiffusionPipeline(vae, encoder, unet, scheduler(), CLIPImageProcessorPil())
     pipe.set_progress_bar_config(disable=True)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (setting.height, setting.width, 3), np.uint8))
@@ -92,50 +101,55 @@ def sampling(provider: str, setting: Setting, dtype: torch.dtype, device: torch.
     return generate
 
 
-def denoising(provider: str, setting: Setting, training: bool, dtype: torch.dtype, device: torch.device) -> Call:
+def build_sampling(setting: Setting, dtype: torch.dtype, device: torch.device) -> Providers:
+    unet, vae = make_unet(setting, dtype, device), make_vae(setting, dtype, device)
+    with device:
+        encoder = random_clip(setting.unet != "svd", unet.config.cross_attention_dim).to(dtype).eval()
+    return providers(partial(sampling, setting, nn.ModuleList([unet, vae]), encoder, device), setting)
+
+
+def build_denoising(setting: Setting, training: bool, dtype: torch.dtype, device: torch.device) -> Providers:
     unet, batch = make_unet(setting, dtype, device).train(training).requires_grad_(training), 1 if training else 2
     if training:
         unet.enable_gradient_checkpointing()
     shapes = [(batch, setting.frames, 8, *setting.latents), (batch,), (batch, 1, unet.config.cross_attention_dim)]
-    torch.manual_seed(0)
     inputs = [torch.randn(shape, dtype=dtype, device=device) for shape in (*shapes, (batch, 3))]
-    return model_call(unet, inputs, partial(prepare, provider))
+    return providers(lambda provider: model_call(unet, inputs, partial(prepare, provider)), setting)
 
 
-def decoding(provider: str, setting: Setting, dtype: torch.dtype, device: torch.device) -> Call:
-    vae = make_vae(setting, dtype, device)
-    prepare(provider, vae)
-    torch.manual_seed(0)
+def decoding(plain: Any, latents: Tensor, provider: str) -> Call:
+    vae = sharing_weights(plain)
+    if provider == "compiled" and latents.is_cpu:  # frozen blocks are each traced anew, so one graph costs no more
+        with_channels_last(vae).decoder.compile(dynamic=False)
+    else:
+        prepare(provider, vae)
+    return torch.no_grad()(lambda: vae.decode(latents, len(latents)).sample)
+
+
+def build_decoding(setting: Setting, dtype: torch.dtype, device: torch.device) -> Providers:
     latents = torch.randn(setting.frames, 4, *setting.latents, dtype=dtype, device=device)
-    return torch.no_grad()(lambda: vae.decode(latents, setting.frames).sample)
-
-
-def build(set_up: Any, *arguments: Any) -> Providers:
-    # Compiling some thirty kinds of block would take a CPU many minutes.
-    names = ("colofast", "eager", "compiled") if arguments[-1].type == "cuda" else ("colofast", "eager")
-    return {name: partial(set_up, name, *arguments) for name in names}
+    return providers(partial(decoding, make_vae(setting, dtype, device), latents), setting)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
-    setting, on_gpu = SETTINGS[scale], scale == "gpu"
-    shape = f"unet={setting.unet} size={setting.width}x{setting.height} F={setting.frames}"
+    setting, parts, on_gpu = SETTINGS[scale], PARTS[scale], scale == "gpu"
     dtype, training_dtype = (torch.float16, torch.bfloat16) if on_gpu else (torch.float32, torch.float32)
     tolerance = 2e-2 if on_gpu else None  # rounding adds up over the layers, in eager's result as well
     yield Workload(
-        "svd_1024x576", f"{shape} steps={setting.steps} guidance=3", dtype, "sample",
-        partial(build, sampling, setting, dtype),
+        "svd_1024x576", f"{setting} steps={setting.steps} guidance=3", dtype, "sample",
+        partial(build_sampling, setting, dtype),
         flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS), graph=False, headline=True, tolerance=2e-2,
     )  # fmt: skip
     yield Workload(
-        "svd_unet", f"{shape} B=2", dtype, "forward", partial(build, denoising, setting, False, dtype),
-        flops=on_gpu * 2 * PASS_FLOPS, tolerance=tolerance,
+        "svd_unet", f"{parts} B=2", dtype, "forward", partial(build_denoising, parts, False, dtype),
+        flops=on_gpu * 2 * PASS_FLOPS, headline=not on_gpu, tolerance=tolerance,
     )  # fmt: skip
     yield Workload(
-        "svd_unet", f"{shape} B=1 checkpointed", training_dtype, "train",
-        partial(build, denoising, setting, True, training_dtype),
+        "svd_unet", f"{setting} B=1 checkpointed", training_dtype, "train",
+        partial(build_denoising, setting, True, training_dtype),
         flops=on_gpu * 3 * PASS_FLOPS, graph=False, tolerance=0.1 if on_gpu else None,
     )  # fmt: skip
     yield Workload(
-        "svd_decode", shape, dtype, "forward", partial(build, decoding, setting, dtype),
-        flops=on_gpu * DECODER_FLOPS, tolerance=tolerance,
+        "svd_decode", str(parts), dtype, "forward", partial(build_decoding, parts, dtype),
+        flops=on_gpu * DECODER_FLOPS, headline=not on_gpu, tolerance=tolerance,
     )  # fmt: skip

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.rivals.weights import as_weights
 from colofast import ops
 
 Shape = tuple[int, int, int]  # frames, tokens in each, width
@@ -50,7 +51,7 @@ OPS = {
 
 def make_inputs(name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     x, *rest = (torch.randn(size, dtype=dtype, device=device) for size in OPS[name].shapes(shape))
-    return [x, *(tensor * shape[2] ** -0.5 if OPS[name].products else tensor for tensor in rest)]
+    return [x, *(as_weights(tensor * shape[2] ** -0.5 for tensor in rest) if OPS[name].products else rest)]
 
 
 def build(name: str, shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:

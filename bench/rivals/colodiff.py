@@ -1,4 +1,4 @@
-"""ColoDiff and its DDIM loop in idiomatic PyTorch, on the same weights: SDPA, with transposes for temporal blocks."""
+"""ColoDiff and its sampler in idiomatic PyTorch, on the same weights: SDPA, with transposes for temporal blocks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -116,21 +116,32 @@ def graphed(function: Callable[..., Any]) -> Callable[..., Any]:
     return replay
 
 
-def ddim(denoiser: Callable[..., Tensor], latents: Tensor, labels: Tensor, steps: int) -> Tensor:
-    signal = (1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)).cumprod(0).tolist()
-    timesteps = [round(index * 999 / (steps - 1)) for index in reversed(range(steps))]
-    for timestep, following in zip(timesteps, [*(signal[t] for t in timesteps[1:]), 1.0], strict=True):
-        noise = denoiser(latents, torch.full((len(latents),), timestep, device=latents.device), labels).float()
-        clean = (latents - (1 - signal[timestep]) ** 0.5 * noise) / signal[timestep] ** 0.5
-        latents = following**0.5 * clean + (1 - following) ** 0.5 * noise
-    return latents
+Sampler = Callable[[Callable[..., Tensor], Tensor, Tensor], Tensor]  # denoiser, noise, labels -> clean latents
+
+
+def dpm_solver(steps: int) -> Sampler:
+    """DPM-Solver++ (2M) for a model that predicts noise, by diffusers' scheduler."""
+    from diffusers import DPMSolverMultistepScheduler  # the model runs without diffusers
+
+    scheduler = DPMSolverMultistepScheduler(
+        beta_start=1e-4, beta_end=0.02, beta_schedule="linear", timestep_spacing="trailing", final_sigmas_type="zero"
+    )
+
+    def sample(denoiser: Callable[..., Tensor], latents: Tensor, labels: Tensor) -> Tensor:
+        scheduler.set_timesteps(steps)  # they stay on the host, so that no step waits for a GPU
+        for timestep in scheduler.timesteps.tolist():
+            noise = denoiser(latents, torch.full((len(latents),), timestep, device=latents.device), labels).float()
+            latents = scheduler.step(noise, timestep, latents).prev_sample
+        return latents
+
+    return sample
 
 
 def windows(
-    denoiser: Callable[..., Tensor], noise: Callable[[], Tensor], labels: Tensor, steps: int, context_frames: int
+    denoiser: Callable[..., Tensor], noise: Callable[[], Tensor], labels: Tensor, sample: Sampler, context_frames: int
 ) -> Iterator[Tensor]:
     """The new latents of each window after the first, whose context frames are given clean at timestep 0."""
-    window = ddim(denoiser, noise(), labels, steps)
+    window = sample(denoiser, noise(), labels)
     is_new = torch.arange(window.shape[1], device=window.device) >= context_frames
 
     def continuing(latents: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
@@ -138,5 +149,5 @@ def windows(
         return denoiser(latents, timesteps[:, None] * is_new, labels)
 
     while True:
-        window = ddim(continuing, noise(), labels, steps)
+        window = sample(continuing, noise(), labels)
         yield window[:, context_frames:]

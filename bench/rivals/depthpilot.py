@@ -1,6 +1,5 @@
 """DepthPilot in idiomatic PyTorch: diffusers' UNet as it ships, with hooks that add plain PDA and a plain KAN."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,8 +9,17 @@ from torch import Tensor, nn
 
 import colofast
 from bench.rivals.efficient_kan import efficient_kan
+from bench.rivals.weights import sharing_weights
 
 REPEATED_BLOCKS = ("SpatioTemporalResBlock", "TransformerSpatioTemporalModel")  # compiled one by one, to save minutes
+RESAMPLERS = ("Upsample2D", "Downsample2D")  # lone convolutions, which gain only from a CPU's frozen weights
+
+
+def compile_blocks(model: nn.Module) -> None:
+    kinds = REPEATED_BLOCKS + (RESAMPLERS if next(model.parameters()).is_cpu else ())
+    for block in model.modules():
+        if type(block).__name__ in kinds:
+            block.compile(dynamic=False)
 
 
 def plain_pda(hidden: Tensor, depth: Tensor, gamma: Tensor) -> Tensor:
@@ -28,19 +36,19 @@ def plain_asd(block: Any, x: Tensor) -> Tensor:
 
 
 class PlainDepthPilot(nn.Module):
-    """A copy of `model`, under the same names, that runs none of colofast's ops."""
+    """A copy of `model`, under the same names and on the same memory, that runs none of colofast's ops."""
 
     def __init__(self, model: Any, compiled: bool = False) -> None:
         super().__init__()
-        model = copy.deepcopy(model)
+        model = sharing_weights(model)
         colofast.unpatch(model)
         self.unet, self.depth_encoder, self.gamma, self.asd = model.unet, model.depth_encoder, model.gamma, model.asd
         self.features: Tensor | None = None
         self.add_depth: Callable[..., Tensor] = torch.compile(plain_pda, dynamic=False) if compiled else plain_pda
         self.add_splines: Callable[..., Tensor] = torch.compile(plain_asd, dynamic=False) if compiled else plain_asd
+        if compiled:
+            compile_blocks(self.unet)
         for name, block in self.unet.named_modules():
-            if compiled and type(block).__name__ in REPEATED_BLOCKS:
-                block.compile(dynamic=False)
             if name.replace(".", "_") in self.asd:
                 block.register_forward_hook(partial(self._after_block, name))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.rivals.colodiff import graphed
+from bench.rivals.weights import as_weights
 from colofast.models.endogen import EndoGen
 
 Weights = tuple[Tensor, ...]
@@ -18,7 +19,7 @@ def _layer_weights(layer: Any) -> Weights:
     attention, mlp = layer.attention, layer.feed_forward
     gate_and_up = torch.cat([mlp.w1.weight, mlp.w3.weight])
     parts = layer.attention_norm.weight, attention.wqkv.weight, attention.wo.weight, layer.ffn_norm.weight
-    return tuple(weight.detach() for weight in (*parts, gate_and_up, mlp.w2.weight))
+    return tuple(as_weights([*parts, gate_and_up, mlp.w2.weight]))
 
 
 def rotate(x: Tensor, turn: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from diffusers import AutoencoderKLTemporalDecoder, EulerDiscreteScheduler, UNetSpatioTemporalConditionModel
 from torch import nn
 
+from bench.rivals.weights import RepeatedDraws
+
 # What stabilityai/stable-video-diffusion-img2vid changes in, or shares with, the classes' defaults.
 UNET: dict[str, Any] = {
     "sample_size": 96,
@@ -67,7 +69,8 @@ def scheduler() -> EulerDiscreteScheduler:
 def _random(build: Callable[[], Any]) -> Any:
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = build()
+        with RepeatedDraws():
+            model = build()
         for module in model.modules():  # fresh ones, zeros and halves would hide a layer that ignores them
             if isinstance(module, nn.GroupNorm | nn.LayerNorm):
                 nn.init.normal_(module.weight, mean=1.0, std=0.1)

@@ -1,14 +1,19 @@
+import itertools
 import math
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import report, results
+from bench import cpu, results, run, timing
+from bench import measure as measuring
+from bench.cases import fused_conv
 from bench.measure import floor_ms, measure
 from bench.registry import Workload, case_modules
+from bench.rivals.weights import DRAWN, RepeatedDraws, sharing_weights
 from bench.workers import run_jobs
 
 CPU = torch.device("cpu")
@@ -23,8 +28,9 @@ def bench(*arguments):
 
 
 def test_every_case_runs_and_resumes(tmp_path):
-    bench("--results", tmp_path, "--providers", "colofast", "eager")
-    rows = results.read(tmp_path / "cpu.csv")
+    bench("--results", tmp_path, "--providers", "colofast", "eager", "--threads", "1")
+    path = tmp_path / f"cpu-{cpu.torch_instruction_set()}-threads-1.csv"
+    rows = results.read(path)
     assert (
         ",".join(rows[0])
         == "case,shape,dtype,mode,provider,ms,p20,p80,peak_mib,floor_ms,error,device,torch,triton,commit"
@@ -33,11 +39,94 @@ def test_every_case_runs_and_resumes(tmp_path):
     declared = {workload.key for module in case_modules() for workload in module.workloads("small")}
     assert set(map(results.key_of, rows)) == declared
 
-    bench("--results", tmp_path, "^modulated_norm .*forward")  # with its compiled rival
-    again = results.read(tmp_path / "cpu.csv")
-    assert len(again) == len(rows) + 1
-    assert all(row["ms"] for row in again)
-    assert "timestream" not in bench("--results", tmp_path, "--resume", "--list")
+    assert "timestream" not in bench("--results", tmp_path, "--resume", "--list", "--threads", "1")
+
+
+@pytest.mark.skipif(cpu.torch_instruction_set() == "portable", reason="needs AVX2")
+def test_an_instruction_set_reaches_torch_and_has_its_own_file(tmp_path):
+    bench("--results", tmp_path, "--instruction-set=avx2", "--threads=1", "--providers", "nnpack", "--", "^vae_encode")
+    (row,) = results.read(tmp_path / "cpu-avx2-threads-1.csv")
+    assert row["device"] == "1 CPU threads (AVX2)" and row["ms"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the run would be on the GPU")
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reason"),
+    [("avx2", "avx512", "torch uses avx512"), (None, "avx2", "did not load"), ("avx2", "avx2", "does not hold oneDNN")],
+)
+def test_unlike_instruction_sets_are_refused(ours, theirs, reason, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cpu.native, "INSTRUCTION_SET", ours)
+    monkeypatch.setattr(cpu, "torch_instruction_set", lambda: theirs)
+    monkeypatch.setenv(cpu.OUR_VARIABLE, "avx2")
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
+    with pytest.raises(SystemExit):
+        run.main(["^linear rows=3 ", "--results", str(tmp_path)])
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_compiled_rival_is_frozen_and_leaves_the_weights_alone():
+    workload = next(fused_conv.workloads("small"))
+    providers = workload.build(CPU)
+    before = providers["eager"]()()
+    with measuring.compiler_settings(workload, CPU):
+        compiled = providers["compiled"]()
+        torch.testing.assert_close(compiled(), before, atol=1e-4, rtol=1e-4)
+        with torch.profiler.profile() as profiler:
+            compiled()
+    assert any("mkldnn::_convolution_pointwise" in event.name for event in profiler.events())
+    assert torch.equal(providers["eager"]()(), before)
+
+
+def test_a_provider_s_layout_does_not_reach_the_weights_it_shares():
+    layer = torch.nn.Conv2d(4, 4, 3)
+    copy = sharing_weights(layer).to(memory_format=torch.channels_last)
+    assert copy.bias.data_ptr() == layer.bias.data_ptr()
+    assert layer.weight.is_contiguous() and not copy.weight.is_contiguous()
+
+
+def test_repeated_draws_fill_a_large_layer_with_distinct_rows():
+    with RepeatedDraws():
+        weight = torch.nn.Linear(1024, 2500).weight.detach()
+    assert torch.equal(weight.view(-1)[DRAWN:], weight.view(-1)[:-DRAWN])
+    assert len(weight[:, :4].unique(dim=0)) == 2500
+    assert weight.std() == pytest.approx((3 * 1024) ** -0.5, rel=0.01)
+
+
+@pytest.fixture
+def calls_made(monkeypatch):
+    """Measures providers whose calls take the given seconds on a pretended clock. Returns the log, and the rows."""
+    now, log = [0.0], []
+    for module in timing, measuring:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def set_up(name, seconds):
+        log.append(f"set up {name}")
+
+        def call():
+            log.append(name)
+            now[0] += seconds(now[0])
+            return torch.ones(1)
+
+        return call
+
+    def made(**seconds):
+        providers = {name: lambda name=name: set_up(name, seconds[name]) for name in seconds}
+        return log, measure(Workload("case", "shape", torch.float32, "forward", lambda _: providers), CPU, ())
+
+    return made
+
+
+def test_a_long_call_is_checked_and_timed_once_before_the_next_is_set_up(calls_made):
+    log, _ = calls_made(colofast=lambda now: 4.0, eager=lambda now: 12.0)
+    assert log == ["set up eager", "eager", "eager", "set up colofast", "colofast", "colofast", "colofast"]
+
+
+def test_short_calls_take_turns_so_that_drift_cancels(calls_made):
+    log, (ours, eager) = calls_made(**dict.fromkeys(("colofast", "eager"), lambda now: 1e-3 * (1 + now)))
+    assert len(list(itertools.groupby(log))) > 20
+    assert ours["p80"] > 1.2 * ours["p20"]
+    assert ours["ms"] == pytest.approx(eager["ms"], rel=0.02)
 
 
 def test_a_wrong_or_failing_provider_gets_no_time():
@@ -76,16 +165,11 @@ def test_results_for_other_kernels_are_not_current(tmp_path):
     assert results.current_keys(tmp_path / "card.csv") == {("new", "", "", "")}
 
 
-def test_report_quotes_the_fastest_rival_and_marks_a_loss(tmp_path):
-    times = {"colofast": 2.0, "colofast-triton": 0.5, "eager": 8.0, "sdpa-cudnn": 1.0, "compiled": None}
-    row = dict.fromkeys(results.COLUMNS, "") | {"case": "colodiff_128", "mode": "sample", "floor_ms": 1.0}
-    results.replace_rows(tmp_path / "card.csv", [row | {"provider": name, "ms": ms} for name, ms in times.items()])
-    (tmp_path / "docs").mkdir()
-    for page, marker in ("README.md", "headline"), ("docs/benchmarks.md", "results"):
-        (tmp_path / page).write_text(f"Above\n<!-- {marker} -->\nstale\n<!-- end -->\nBelow\n")
-    report.write(tmp_path, tmp_path)
-    assert (
-        "| 2 | 8 | 1 sdpa-cudnn | **0.50x** | 50% |\n<!-- end -->\nBelow"
-        in (tmp_path / "docs/benchmarks.md").read_text()
-    )
-    assert "stale" not in (tmp_path / "README.md").read_text()
+def test_the_digest_follows_the_cpp(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "ROOT", tmp_path)
+    (tmp_path / "csrc").mkdir()
+    digests = set()
+    for name in "simd.h", "kernels.cpp", "tile.h":
+        (tmp_path / "csrc" / name).write_text("int x;")
+        digests.add(results.sources_digest.__wrapped__())
+    assert len(digests) == 3

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import kernel_times, report, results, training_memory
+from bench import kernel_times, report_gpu, results, training_memory
 from bench.cases import colodiff
 from bench.kernel_times import Timed, by_part
 from tests.models.subjects import random_model
@@ -28,13 +28,14 @@ def test_a_profile_becomes_a_table_under_its_case(tmp_path, monkeypatch):
     workload = next(colodiff.workloads("small"))
     monkeypatch.setattr(kernel_times, "workloads_by_key", lambda scale: {workload.key: workload})
     kernel_times.main(["colodiff_640x512", "--small", "--save", str(tmp_path)])
-    parts = {row["part"]: float(row["ms"]) for row in results.read(tmp_path / "cpu.times.csv")}
+    path = tmp_path / f"{results.card(torch.device('cpu'))}.csv"
+    parts = {row["part"]: float(row["ms"]) for row in results.read(results.times_path(path))}
     assert min(parts["Matrix products"], parts["Convolutions"], parts["Attention"]) > 0
 
     row = dict.fromkeys(results.COLUMNS, "") | dict(zip(results.KEY, workload.key, strict=True))
     row |= {"provider": "colofast", "ms": 1.0, "error": 0.031}
-    results.replace_rows(tmp_path / "cpu.csv", [row, row | {"case": "colodiff_640x512_fp8"}])
-    page = "\n".join(report._sections(tmp_path / "cpu.csv", tmp_path))
+    results.replace_rows(path, [row, row | {"case": "colodiff_640x512_fp8"}])
+    page = "\n".join(report_gpu.sections(path, tmp_path))
     assert page.index("| Convolutions |") < page.index("| Whole |") < page.index("### `colodiff_640x512_fp8`")
     assert page.count("the error against half precision is 3.1%") == 1
 

@@ -181,7 +181,6 @@ def _measure_on_cpu(workload: Workload, device: torch.device, only: Collection[s
         if rows.get("eager", {}).get("warmup_s", 0) >= LONG_CALL_SECONDS:
             record(together)
             together.clear()
-            torch.compiler.reset()  # compiled code holds its frozen weights
             release_memory()
     record(together)
     for name in rows.keys() & OWN_THREADS:
@@ -197,4 +196,4 @@ def measure(workload: Workload, device: torch.device, only: Collection[str], onc
         with compiler_settings(workload, device):
             return _measure_on_cpu(workload, device, only, once)
     finally:
-        torch.compiler.reset()
+        torch.compiler.reset()  # or a later call of the same function would try this workload's guards too

@@ -22,7 +22,7 @@ FEWEST_SAMPLES, MOST_SAMPLES = 5, 25
 TURN_SECONDS = 0.01  # a shorter call repeats, and the sample is the median
 FEWEST_TURNS = {10.0: 1, 3.0: 2, 1.0: 3, 0.2: 5, 0.03: 9, 0.0: 21}  # from this many seconds in the slowest call
 PRECISION = 0.007  # of a median; a ratio of two is then known to 1%
-PATIENCE_SECONDS = 4.0  # of turns in all, after which a looser median is accepted
+PATIENCE_SECONDS = 3.0  # of turns in all, after which a looser median is accepted
 
 
 class Timing(NamedTuple):

@@ -8,6 +8,8 @@ crashes or hangs costs only its worker.
 import gc
 import multiprocessing
 import os
+import resource
+import sys
 import time
 import traceback
 import warnings
@@ -25,10 +27,16 @@ STRAGGLER_SHARE = 0.75  # and after which it gives up on those still compiling
 LONGEST_JOB_SECONDS = 900
 LONGEST_ROUND_SECONDS = 1200  # so that a run with no budget saves results as it goes
 MOST_WORKERS = 14  # they share one GPU's memory
+# Frozen weights outlive their compiled code, so on a CPU a worker that has held this much is replaced.
+MOST_HELD_BYTES = 6 * 2**30
 
 
 def default_count(device: torch.device) -> int:
     return min(max((os.cpu_count() or 2) - 2, 1), MOST_WORKERS) if device.type == "cuda" else 1
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _serve(connection: Connection, device: torch.device) -> None:
@@ -46,7 +54,7 @@ def _serve(connection: Connection, device: torch.device) -> None:
             result = RuntimeError(traceback.format_exc(limit=-3))
         torch.rand(1, device=device).item()  # raises after a GPU fault or a broken capture, and the worker is replaced
         timing.release_memory()
-        connection.send(result)
+        connection.send((result, _peak_bytes()))
 
 
 class _Worker:
@@ -61,16 +69,22 @@ class _Worker:
         self.process.start()
         theirs.close()
 
+    def _replace(self) -> None:
+        self.process.kill()
+        self._start()
+
     def result(self, until: float) -> Any:
         """What the job returned, or a RuntimeError that says how it failed."""
         try:
             if self.connection.poll(min(max(until - time.monotonic(), 0), LONGEST_JOB_SECONDS)):
-                return self.connection.recv()
+                result, peak = self.connection.recv()
+                if self.device.type == "cpu" and peak > MOST_HELD_BYTES:
+                    self._replace()
+                return result
             failure = "ran out of time"
         except (EOFError, ConnectionError):
             failure = "crashed its worker"
-        self.process.kill()
-        self._start()
+        self._replace()
         return RuntimeError(failure)
 
 

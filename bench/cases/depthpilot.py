@@ -167,7 +167,9 @@ def random_batch(setting: Setting, width: int, device: torch.device) -> dict[str
 def build_training(setting: Setting, dtype: torch.dtype, device: torch.device) -> Providers:
     model = random_model(setting, device).train()  # its UNet is frozen
     batch = random_batch(setting, model.config.embedding_width, device)
-    return {name: partial(training, name, model, dtype, batch) for name in PROVIDERS}
+    # Compiling each block's backward pass too would take a CPU many minutes.
+    names = PROVIDERS if device.type == "cuda" else ("colofast", "eager")
+    return {name: partial(training, name, model, dtype, batch) for name in names}
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import cpu, results, run, timing
+from bench import cpu, results, run, timing, workers
 from bench import measure as measuring
 from bench.cases import fused_conv
 from bench.measure import floor_ms, measure
@@ -156,6 +156,12 @@ def test_a_crash_costs_only_its_job():
     assert "ZeroDivisionError" in str(outcomes[0])
     assert str(outcomes[1]) == "crashed its worker"
     assert outcomes[2] == 7
+
+
+def test_a_worker_that_has_held_too_much_is_replaced(monkeypatch):
+    monkeypatch.setattr(workers, "MOST_HELD_BYTES", 2**20)
+    first, second = (outcome for _, _, outcome in run_jobs(["__import__('os').getpid()"] * 2, None, eval, CPU, 1, 600))
+    assert isinstance(second, int) and first != second
 
 
 def test_results_for_other_kernels_are_not_current(tmp_path):

@@ -9,7 +9,12 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace colofast {
@@ -24,6 +29,8 @@ constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
+
+constexpr int kLine = 16;  // floats in a cache line
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -43,26 +50,57 @@ INLINE void with_constant(int64_t n, Body&& body) {
 }
 
 INLINE Vec splat(float value) { return value - Vec{}; }
-INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
-INLINE Ints truncate(Vec values) { return __builtin_convertvector(values, Ints); }
 
-// The first `count` floats, then zeros.
-INLINE Vec load(const float* source, int64_t count) {
-  Vec values{};
-  if (count >= kLanes) {
-    std::memcpy(&values, source, sizeof values);
-  } else {
-    for (int lane = 0; lane < count; ++lane) values[lane] = source[lane];
-  }
+INLINE Vec load(const float* source) {
+  Vec values;
+  std::memcpy(&values, source, sizeof values);
   return values;
 }
 
+INLINE void store(float* target, Vec values) { std::memcpy(target, &values, sizeof values); }
+
+// All ones in the first `count` lanes.
+INLINE Ints first_lanes(int64_t count) {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < int32_t(smaller(count, kLanes));
+}
+
+// The first `count` floats, then zeros. `count` is at least 1.
+INLINE Vec load(const float* source, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(source);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitizer cannot see masked accesses
+  return _mm512_maskz_loadu_ps((1 << count) - 1, source);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  return _mm256_maskload_ps(source, (__m256i)first_lanes(count));
+#else
+  float values[kLanes] = {};
+  std::memcpy(values, source, count * sizeof(float));
+  return load(values);
+#endif
+}
+
 INLINE void store(float* target, Vec values, int64_t count) {
-  if (count >= kLanes) {
-    std::memcpy(target, &values, sizeof values);
-  } else {
-    for (int lane = 0; lane < count; ++lane) target[lane] = values[lane];
-  }
+  if (__builtin_expect(count >= kLanes, 1)) return store(target, values);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(target, (1 << count) - 1, values);
+#else
+  const Vec copy = values;  // keeps `values` in a register on the other path
+  std::memcpy(target, &copy, count * sizeof(float));
+#endif
+}
+
+// Calls body(offset, count) for each vector of a row. Whole vectors get a constant count, and so no branch.
+template <class Body>
+INLINE void for_vectors(int64_t size, Body&& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, std::integral_constant<int64_t, kLanes>{});
+  if (offset < size) body(offset, size - offset);
+}
+
+// Asks for the cache line `offset` floats from `base`, which may lie outside the array: nothing is read.
+INLINE void prefetch(const float* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset * sizeof(float)), 0, 2);
 }
 
 // Lane n of the result is table[index[n] % kLanes].
@@ -102,6 +140,11 @@ INLINE Vec lane_sums(const Term& term, int first = 0) {
   }
 }
 
+INLINE float sum_of_lanes(Vec values) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) values = zip<0>(values, values) + zip<1>(values, values);
+  return values[0];
+}
+
 INLINE void transpose(Vec (&square)[kLanes]) {
   UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Vec zipped[kLanes];
@@ -113,50 +156,61 @@ INLINE void transpose(Vec (&square)[kLanes]) {
   }
 }
 
-// Reads up to kLanes rows of a matrix into one vector per column; the lanes past `rows` are zero.
-inline void load_columns(const float* matrix, int64_t stride, int64_t rows, int64_t columns, Vec* target) {
-  int64_t column = 0;
-  for (; column + kLanes <= columns; column += kLanes) {
+// Reads up to kLanes rows of a matrix into one vector per column, `step` vectors apart. Lanes past `rows` are zero.
+inline void load_columns(const float* matrix, int64_t stride, int64_t rows, int64_t columns, Vec* target,
+                         int64_t step = 1) {
+  for_vectors(columns, [&](int64_t column, auto count) INLINED {
     Vec square[kLanes];
-    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < rows ? load(matrix + n * stride + column, kLanes) : Vec{};
+    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < rows ? load(matrix + n * stride + column, count) : Vec{};
     transpose(square);
-    UNROLL for (int n = 0; n < kLanes; ++n) target[column + n] = square[n];
-  }
-  for (; column < columns; ++column) {
-    target[column] = Vec{};
-    for (int n = 0; n < smaller(rows, kLanes); ++n) target[column][n] = matrix[n * stride + column];
-  }
+    UNROLL for (int n = 0; n < kLanes; ++n) {
+      if (n < count) target[(column + n) * step] = square[n];
+    }
+  });
 }
 
 // The inverse of load_columns.
-inline void store_columns(float* matrix, int64_t stride, int64_t rows, int64_t columns, const Vec* source) {
-  int64_t column = 0;
-  for (; column + kLanes <= columns; column += kLanes) {
+inline void store_columns(float* matrix, int64_t stride, int64_t rows, int64_t columns, const Vec* source,
+                          int64_t step = 1) {
+  for_vectors(columns, [&](int64_t column, auto count) INLINED {
     Vec square[kLanes];
-    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = source[column + n];
+    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < count ? source[(column + n) * step] : Vec{};
     transpose(square);
     UNROLL for (int n = 0; n < kLanes; ++n) {
-      if (n < rows) store(matrix + n * stride + column, square[n], kLanes);
+      if (n < rows) store(matrix + n * stride + column, square[n], count);
     }
-  }
-  for (; column < columns; ++column) {
-    for (int n = 0; n < smaller(rows, kLanes); ++n) matrix[n * stride + column] = source[column][n];
-  }
+  });
 }
 
-// 1 / (1 + exp(-x)), with exp(-x) = 2^n exp(r) for |r| <= ln(2) / 2 and a Taylor series for exp(r). NaN gives 0.
-INLINE Vec sigmoid(Vec x) {
-  constexpr float kLimit = 87, kLog2E = 1.44269504f;                   // exp(kLimit) is still finite
-  constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n * kLn2High is exact
-  const Ints positive = x > -kLimit;
-  const Vec power = (positive & (x < kLimit)) ? -x : splat(-kLimit);
-  const Ints biased = truncate(power * kLog2E + 127.5f);
-  const Vec n = to_floats(biased - 127), r = power - n * kLn2High - n * kLn2Low;
-  Vec series = splat(1.f / 5040);
-  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
-    series = series * r + coefficient;
-  }
-  return positive ? 1.f / (1.f + series * (Vec)(biased << 23)) : Vec{};
+// Both give `x` where it is NaN.
+#if defined(__AVX512F__)
+INLINE Vec at_least(Vec bound, Vec x) { return _mm512_maskz_max_ps(-1, bound, x); }
+INLINE Vec at_most(Vec bound, Vec x) { return _mm512_maskz_min_ps(-1, bound, x); }
+#elif defined(__AVX2__)
+INLINE Vec at_least(Vec bound, Vec x) { return _mm256_max_ps(bound, x); }
+INLINE Vec at_most(Vec bound, Vec x) { return _mm256_min_ps(bound, x); }
+#else
+INLINE Vec at_least(Vec bound, Vec x) { return bound > x ? bound : x; }
+INLINE Vec at_most(Vec bound, Vec x) { return bound < x ? bound : x; }
+#endif
+
+// 2^n exp(r) for |r| <= ln(2) / 2, with a Taylor series for exp(r). It is 0 below -87.7 and infinite above 88.4.
+INLINE Vec exponential(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+  constexpr float kRounder = (3 << 22) + 127;  // adding it leaves n, biased as an exponent, in the lowest bits
+  x = at_most(splat(89), at_least(splat(-88), x));
+  const Vec rounded = x * kLog2E + kRounder, r = x - (rounded - kRounder) * kLn2;
+  Vec series = splat(1.f / 720);
+  for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + coefficient;
+  return series * (Vec)((Ints)rounded << 23);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exponential(-x)); }
+INLINE Vec silu(Vec x) { return x / (1.f + exponential(-x)); }
+
+INLINE Vec silu_slope(Vec x) {
+  const Vec gate = sigmoid(x);
+  return gate * (1.f + x * (1.f - gate));
 }
 
 }  // namespace

@@ -4,7 +4,8 @@
 #include <atomic>
 #include <new>
 
-#include "kan.h"
+#include "kernels.h"
+#include "pages.h"
 #include "simd.h"
 
 namespace colofast {
@@ -14,7 +15,9 @@ namespace {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t size) : data_(static_cast<T*>(operator new(size * sizeof(T), kAlignment))) {}
+  explicit Buffer(int64_t size) : data_(static_cast<T*>(operator new(size * sizeof(T), kAlignment))) {
+    prefer_huge_pages(data_, size * sizeof(T));
+  }
   Buffer(const Buffer&) = delete;
   ~Buffer() { operator delete(data_, kAlignment); }
   operator T*() const { return data_; }
@@ -23,6 +26,9 @@ class Buffer {
   static constexpr std::align_val_t kAlignment{64};
   T* data_;
 };
+
+// A stride of at least `floats` that is an odd number of cache lines, so that its rows spread over the cache's sets.
+constexpr int64_t spread(int64_t floats) { return (ceil_div(floats, kLine) | 1) * kLine; }
 
 struct Range {
   int64_t start, size;
@@ -49,17 +55,15 @@ INLINE void for_pieces(Range range, int64_t step, Body&& body) {
 }
 
 // One thread where waking the others would cost more than it saves. Never some of them: OpenMP would end the rest.
-inline int useful_threads(const Layer& layer, int threads) {
-  const double vectors = double(layer.rows + kLanes) * layer.inputs * ceil_div(layer.outputs, kLanes);
-  return vectors < 8192 ? 1 : threads;
-}
+// `work` counts vectors that are loaded or multiplied.
+inline int useful_threads(double work, int threads) { return work < 8192 ? 1 : threads; }
 
 // Each thread that finds work makes one Worker, which owns its scratch memory, and runs tasks on it until none is left.
 template <class Worker, class... Arguments>
 void run_tasks(int64_t tasks, int threads, const Arguments&... arguments) {
   std::atomic<int64_t> next{0};
   std::atomic<bool> out_of_memory{false};
-#pragma omp parallel num_threads(threads) if (tasks > 1)
+#pragma omp parallel num_threads(threads) if (tasks > 1 && threads > 1)
   try {
     if (int64_t task = next++; task < tasks) {
       Worker worker(arguments...);
@@ -69,6 +73,16 @@ void run_tasks(int64_t tasks, int threads, const Arguments&... arguments) {
     out_of_memory = true;
   }
   if (out_of_memory) throw std::bad_alloc();
+}
+
+// Calls body(task) for tasks that need no scratch memory.
+template <class Body>
+void for_tasks(int64_t tasks, int threads, const Body& body) {
+  struct Worker {
+    const Body& run;
+    explicit Worker(const Body& body) : run(body) {}
+  };
+  run_tasks<Worker>(tasks, threads, body);
 }
 
 }  // namespace

@@ -51,19 +51,19 @@ def _devices() -> dict[str, str]:
 def _back_ends() -> dict[str, str]:
     import torch
 
-    from colofast.ops import attention_libraries, kan_linear_native
+    from colofast.ops import attention_libraries, native
     from colofast.ops.backend import triton_obstacle
 
     probe = torch.empty(0, 64, dtype=torch.float16, device="cuda" if torch.cuda.is_available() else "cpu")
     obstacles = {
         "torch": None,
         "triton": triton_obstacle(probe),
-        "native": kan_linear_native.MISSING,
+        "native": native.MISSING,
         **{name: attention_libraries.obstacle(name, probe) for name in attention_libraries.LIBRARIES},
     }
     details = {
         "triton": "" if probe.is_cuda else ", interpreted",
-        "native": f", colofast._C with {kan_linear_native.INSTRUCTION_SET} kernels",
+        "native": f", colofast._C with {native.INSTRUCTION_SET} kernels",
     }
     return {
         name: (f"unavailable: {why}" if why else f"ready{details.get(name, '')}") + f" [{_TESTED_ON[name]}]"

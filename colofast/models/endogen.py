@@ -20,7 +20,7 @@ from colofast.models.checkpoints import read_weights, with_weights
 from colofast.models.checks import check_indices
 from colofast.models.endogen_config import HEAD_DIM, EndoGenConfig
 from colofast.nn import SATMask
-from colofast.nn.guards import is_plain
+from colofast.nn.guards import is_plain, run_linear
 from colofast.ops.sample_tokens import TokenSampling
 from colofast.sampling import Generators
 
@@ -61,8 +61,9 @@ class Attention(nn.Module):
         self.wo = nn.Linear(config.width, config.width, bias=False)
 
     def forward(self, x: Tensor, rope: Tensor) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in ops.rope(self.wqkv(x).unflatten(2, (3, self.heads, -1)), rope))
-        return self.wo(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        qkv = run_linear(self.wqkv, x).unflatten(2, (3, self.heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in ops.rope(qkv, rope))
+        return run_linear(self.wo, F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):

@@ -8,8 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast.models.tokenizer_config import VQTokenizerConfig
-from colofast.patching.autoencoder_rewrites import upsample_conv, wide_attention
-from colofast.patching.pending import Pending, add_shortcut, run_conv, run_last_conv, run_norm
+from colofast.patching.autoencoder_rewrites import wide_attention
+from colofast.patching.pending import (
+    Pending,
+    add_shortcut,
+    run_conv,
+    run_head,
+    run_norm,
+    run_residual_block,
+    run_upsampling_conv,
+)
 
 
 def _norm(width: int, groups: int) -> nn.GroupNorm:
@@ -29,9 +37,7 @@ class ResidualBlock(nn.Module):
         self.silu = nn.SiLU()
 
     def forward(self, h: Pending) -> Pending:
-        skip, x = run_norm(self.norm1, h, self.silu)
-        _, x = run_norm(self.norm2, run_conv(self.conv1, x), self.silu)
-        return add_shortcut(self.conv2, x, self.nin_shortcut, skip)
+        return run_residual_block(self, self.silu, self.nin_shortcut, h)
 
 
 class AttentionBlock(nn.Module):
@@ -61,7 +67,7 @@ class Upsample(nn.Module):
         self.conv = _conv3(width, width)
 
     def forward(self, h: Pending) -> Pending:
-        return Pending(upsample_conv(h.total(), self.conv.weight), self.conv.bias)
+        return run_upsampling_conv(self.conv, h)
 
 
 class Level(nn.Module):
@@ -106,4 +112,4 @@ class Coder(nn.Module):
         h = run_conv(self.conv_in, x.contiguous(memory_format=torch.channels_last))
         for stage in (self.mid, *self.conv_blocks) if self.decodes else (*self.conv_blocks, self.mid):
             h = stage(h)
-        return run_last_conv(self.conv_out, run_norm(self.norm_out, h, self.silu)[1])
+        return run_head(self.norm_out, self.silu, self.conv_out, h)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast import ops
+from colofast.nn.guards import run_linear
 
 
 class _Attention(nn.Module, ABC):
@@ -20,7 +21,7 @@ class _Attention(nn.Module, ABC):
         self.lam = nn.Parameter(torch.zeros(width)) if content_embed else None
 
     def forward(self, x: Tensor, embed: Tensor | None = None) -> Tensor:
-        return self.attend(self.qkv(x), embed)
+        return self.attend(run_linear(self.qkv, x), embed)
 
     @abstractmethod
     def attend(self, qkv: Tensor, embed: Tensor | None = None) -> Tensor:
@@ -29,10 +30,11 @@ class _Attention(nn.Module, ABC):
     def _through(self, op: Callable[..., Tensor], qkv: Tensor, embed: Tensor | None) -> Tensor:
         qkv = qkv.unflatten(-1, (3, self.heads, -1))
         if embed is None:
-            return self.proj(op(qkv).flatten(-2))
+            return run_linear(self.proj, op(qkv).flatten(-2))
         if self.lam is None:
             raise ValueError("this layer was built with content_embed=False, and takes no embed")
-        return self.proj(op(qkv, embed.unflatten(-1, (self.heads, -1)), self.lam.view(self.heads, -1)).flatten(-2))
+        attended = op(qkv, embed.unflatten(-1, (self.heads, -1)), self.lam.view(self.heads, -1))
+        return run_linear(self.proj, attended.flatten(-2))
 
 
 class TimeStreamAttention(_Attention):

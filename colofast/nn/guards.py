@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from colofast import ops
+
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a wrapper would notice if `module` were skipped, or called on another layout."""
@@ -29,6 +31,11 @@ def is_plain(module: Any, *kinds: type) -> bool:
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether the layer's weight and bias are all there is to it."""
     return is_plain(layer, nn.Linear) and layer.bias is not None and type(layer.weight) in (nn.Parameter, Tensor)
+
+
+def run_linear(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`, through `ops.linear` on a CPU if nothing could tell."""
+    return ops.linear(x, layer.weight, layer.bias) if x.is_cpu and is_plain(layer, nn.Linear) else layer(x)
 
 
 def any_observed(module: nn.Module) -> bool:

@@ -9,10 +9,12 @@ from colofast.ops.attention import (
 )
 from colofast.ops.blend import blend
 from colofast.ops.fp8 import fp8_linear, to_fp8
+from colofast.ops.fused_conv import fused_conv
 from colofast.ops.geglu_mlp import geglu_mlp
 from colofast.ops.gelu_mlp import gelu_mlp
 from colofast.ops.group_norm_silu import group_norm_silu
 from colofast.ops.kan_linear import kan_linear
+from colofast.ops.linear import linear
 from colofast.ops.linear_cross_entropy import linear_cross_entropy
 from colofast.ops.modulated_norm import modulated_norm, modulated_norm_fp8
 from colofast.ops.pda import pda
@@ -27,10 +29,12 @@ __all__ = [
     "add_layer_norm",
     "blend",
     "fp8_linear",
+    "fused_conv",
     "geglu_mlp",
     "gelu_mlp",
     "group_norm_silu",
     "kan_linear",
+    "linear",
     "linear_cross_entropy",
     "modulated_norm",
     "modulated_norm_fp8",

@@ -6,47 +6,11 @@ Inside this file every tensor is (batch, sequence, position, head, dim). Attenti
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops import attention_libraries, attention_triton
+from colofast.ops import attention_kernels, attention_libraries, native
+from colofast.ops.attention_reference import attention_ref, sdpa, through
 from colofast.ops.backend import broadcasts_to, check_alike, choose, compute_dtype, current_backend
-
-MAX_LIBRARY_BATCH = 65535  # library kernels put the batch on a grid axis of this size
-SHORT_ON_CPU = 64  # up to this length, SDPA trained 1.5 to 9 times faster in fp32 than in bf16 on a Zen 5
-Library = attention_libraries.Attention
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[1] <= SHORT_ON_CPU:
-        with torch.autocast("cpu", enabled=False):
-            return _sdpa(q.float(), k.float(), v.float()).to(q.dtype)
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-
-
-def _through(library: Library, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Run an attention that takes (sequences, length, heads, dim)."""
-    if q.numel() == 0:
-        return q + k + v  # empty, and joined to the graph
-    batch, _, positions = q.shape[:3]
-    if q.is_cpu and 1 < batch <= positions:  # one clip's sequences are a view, where those of several need copies
-        clips = zip(*(x.transpose(1, 2) for x in (q, k, v)), strict=True)
-        return torch.stack([library(*clip).transpose(0, 1) for clip in clips])
-    sequences = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-    if batch * positions <= MAX_LIBRARY_BATCH:
-        out = library(*sequences)
-    else:
-        out = torch.cat([library(*part) for part in zip(*(x.split(MAX_LIBRARY_BATCH) for x in sequences), strict=True)])
-    return out.unflatten(0, (batch, positions)).transpose(1, 2)
-
-
-def attention_ref(
-    q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None, library: Library = _sdpa
-) -> Tensor:
-    """softmax(q kᵀ / sqrt(dim)) (v + lam * embed) along the sequence axis."""
-    if embed is not None and lam is not None:
-        v = torch.addcmul(v, lam.to(v.dtype), embed)
-    return _through(library, q, k, v)
 
 
 def _prefers_fused(q: Tensor) -> bool:
@@ -91,19 +55,21 @@ def _checked(
 
 
 def _attend(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
-    q, k, v = attention_triton.unpack(qkv)
-    obstacles = {"triton": attention_triton.obstacle(q)}
+    q, k, v = attention_kernels.unpack(qkv)
+    obstacles = {"triton": attention_kernels.triton_attention_obstacle(q), "native": native.obstacle(*qkv, embed, lam)}
     forced = current_backend()
     if forced in attention_libraries.LIBRARIES:
         obstacles[forced] = attention_libraries.obstacle(forced, q)
-    chosen = choose(op, obstacles, "triton" if q.is_cuda else "torch")
-    if chosen == "torch":
+    chosen = choose(op, obstacles, "triton" if q.is_cuda else "native")
+    if chosen == "torch" or (chosen == "native" and q.numel() == 0):
         return attention_ref(q, k, v, embed, lam)
+    if chosen == "native":
+        return attention_kernels.attend(qkv, embed, lam, chosen)
     if chosen != "triton":
         return attention_ref(q, k, v, embed, lam, attention_libraries.LIBRARIES[chosen])
     if forced == "triton" or _prefers_fused(q):
-        return attention_triton.attend(qkv, embed, lam)
-    return _through(_sdpa, q, k, v if embed is None else attention_triton.add_embedding(v, embed, lam))
+        return attention_kernels.attend(qkv, embed, lam, chosen)
+    return through(sdpa, q, k, v if embed is None else attention_kernels.add_embedding(v, embed, lam))
 
 
 def _across_frames(qkv: Sequence[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 BACKENDS = ("auto", "triton", "native", "torch", "flash-attn", "xformers")
 HAS_TRITON = find_spec("triton") is not None
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may hold its values elsewhere, or have none
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # One setting for the process, like torch's SDPA switches: activation checkpointing repeats the forward pass on

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.gelu_mlp import gelu_of_fresh
+from colofast.ops.linear import linear
 
 if HAS_TRITON:
     from colofast.kernels.geglu_mlp import geglu_bwd, geglu_fwd, geglu_linear_fwd
@@ -14,9 +16,9 @@ if HAS_TRITON:
 
 def geglu_mlp_ref(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
     # Two products, since a CPU's elementwise kernels are slower on the strided halves of one.
-    value, gate = (F.linear(x, weight, bias) for weight, bias in zip(w1.chunk(2), b1.chunk(2), strict=True))
-    gate = F.gelu(gate)
-    return F.linear(value * gate if torch.is_grad_enabled() else value.mul_(gate), w2, b2)
+    value, gate = (linear(x, weight, bias) for weight, bias in zip(w1.chunk(2), b1.chunk(2), strict=True))
+    gate = gelu_of_fresh(gate, "none")
+    return linear(value * gate if torch.is_grad_enabled() else value.mul_(gate), w2, b2)
 
 
 @torch.library.custom_op("colofast::linear_geglu", mutates_args=())

@@ -6,14 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast.ops import native
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.linear import linear
 
 if HAS_TRITON:
     from colofast.kernels.gelu_mlp import gelu_bwd
 
 
+def gelu_of_fresh(hidden: Tensor, approximate: str) -> Tensor:
+    """The GELU of a tensor that no one else holds. On a CPU fresh memory costs more than the arithmetic."""
+    is_needed = hidden.requires_grad or native.transform_obstacle()
+    return (F.gelu if is_needed else torch.ops.aten.gelu_)(hidden, approximate=approximate)
+
+
 def gelu_mlp_ref(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    return F.linear(F.gelu(F.linear(x, w1, b1), approximate="tanh"), w2, b2)
+    return linear(gelu_of_fresh(linear(x, w1, b1), "tanh"), w2, b2)
 
 
 @torch.library.custom_op("colofast::gelu_linear", mutates_args=())

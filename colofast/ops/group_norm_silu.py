@@ -7,11 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast.ops import group_norm_silu_native, native
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 from colofast.ops.residual_add import check_activations
 
+KERNELS: dict[str, Any] = {"native": group_norm_silu_native}
 if HAS_TRITON:
-    from colofast.kernels.group_norm_silu import group_norm_silu_bwd, group_norm_silu_fwd
+    from colofast.kernels import group_norm_silu as triton_kernels
+
+    KERNELS["triton"] = triton_kernels
 
 MAX_GROUP_WIDTH = 4096  # one program merges a group's channels
 MAX_CHANNELS = 65536  # offsets within a program's span of pixels are 32-bit
@@ -53,12 +58,12 @@ def _dense(x: Tensor | None) -> Any:
     return x.contiguous()
 
 
-@torch.library.custom_op("colofast::group_norm_silu", mutates_args=())
+@kernel_op("group_norm_silu")
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
-    groups: int, eps: float, silu: bool,
+    groups: int, eps: float, silu: bool, backend: str,
 ) -> list[Tensor]:  # fmt: skip
-    return group_norm_silu_fwd(
+    return KERNELS[backend].group_norm_silu_fwd(
         _dense(x), _dense(weight), _dense(bias), _dense(input_bias), _dense(residual), groups, eps, silu
     )
 
@@ -69,12 +74,12 @@ def _(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residu
     return [y, stats] if residual is None else [y, stats, x.new_empty(x.shape)]
 
 
-@torch.library.custom_op("colofast::group_norm_silu_backward", mutates_args=())
+@kernel_op("group_norm_silu_backward")
 def _backward(
     dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
-    groups: int, silu: bool, sum_dx: bool,
+    groups: int, silu: bool, sum_dx: bool, backend: str,
 ) -> list[Tensor]:  # fmt: skip
-    return group_norm_silu_bwd(
+    return KERNELS[backend].group_norm_silu_bwd(
         _dense(dy), _dense(dtotal), _dense(x), stats.contiguous(), _dense(weight), _dense(bias), groups, silu, sum_dx
     )
 
@@ -82,29 +87,54 @@ def _backward(
 @_backward.register_fake
 def _(
     dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
-    groups: int, silu: bool, sum_dx: bool,
+    groups: int, silu: bool, sum_dx: bool, backend: str,
 ) -> list[Tensor]:  # fmt: skip
     dx, daffine = x.new_empty(x.shape), stats.new_empty(stats.shape[1:])
     return [dx, daffine, stats.new_empty(x.shape[::2])] if sum_dx else [dx, daffine]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, weight, bias, input_bias, residual, ctx.groups, _, ctx.silu = inputs
+    x, weight, bias, input_bias, residual, ctx.groups, ctx.eps, ctx.silu, ctx.backend = inputs
     ctx.sum_dx = input_bias is not None and input_bias.requires_grad
     ctx.bias_shape = input_bias.shape if ctx.sum_dx else None
-    ctx.save_for_backward(x if residual is None else output[2], output[1], weight, bias)
+    source = (x, input_bias) if residual is None else (output[2], None)  # the total holds the bias
+    ctx.save_for_backward(*source, output[1], weight, bias)
+    ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    x, stats, weight, bias = ctx.saved_tensors
+    x, input_bias, stats, weight, bias = ctx.saved_tensors
     dtotal = grads[2] if len(grads) > 2 else None
-    dx, daffine, *dx_sum = _backward(grads[0], dtotal, x, stats, weight, bias, ctx.groups, ctx.silu, ctx.sum_dx)
-    # Autograd casts the fp32 sums to their parameters' dtypes.
-    dinput_bias = dx_sum[0].sum_to_size(ctx.bias_shape) if dx_sum else None
-    return dx, daffine[0], daffine[1], dinput_bias, None if dtotal is None else dx, None, None, None
+    if needs_reference(grads):
+
+        def reference(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None) -> Tensor:
+            return group_norm_silu_ref(x, weight, bias, input_bias, None, ctx.groups, ctx.eps, ctx.silu)[0]
+
+        dx, dweight, dbias, dinput_bias = reference_gradients(reference, (x, weight, bias, input_bias), grads[:1])
+        if dtotal is not None:
+            dx = dx + dtotal
+            dinput_bias = dx.sum(1).sum_to_size(ctx.bias_shape) if ctx.sum_dx else None
+    else:
+        settings = ctx.groups, ctx.silu, ctx.sum_dx, ctx.backend
+        dx, daffine, *dx_sum = _backward(grads[0], dtotal, x, stats, weight, bias, *settings)
+        # Autograd casts the fp32 sums to their parameters' dtypes.
+        (dweight, dbias), dinput_bias = daffine.unbind(), dx_sum[0].sum_to_size(ctx.bias_shape) if dx_sum else None
+    return dx, dweight, dbias, dinput_bias, None if dtotal is None else dx, None, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+
+
+def check_norm(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float) -> None:
+    """Raise unless these make a GroupNorm of (N, C, ...) activations."""
+    check_activations(x, None, weight=weight, bias=bias)
+    shape = x.shape
+    if not isinstance(num_groups, int) or num_groups < 1 or shape[1] % num_groups:
+        raise ValueError(f"num_groups must be a whole divisor of the {shape[1]} channels, and got {num_groups!r}")
+    if 0 in shape[2:]:
+        raise ValueError(f"x must have at least one pixel to take statistics over, and got {tuple(shape)}")
+    if not eps >= 0:
+        raise ValueError(f"eps must be zero or more, and got {eps}")
 
 
 @overload
@@ -131,16 +161,11 @@ def group_norm_silu(
     the bias of the convolution that made `x`, and costs no pass here. It may also be (N, C), as a UNet's time
     embedding is. Results are channels-last, in the dtype of `x`.
     """
+    check_norm(x, num_groups, weight, bias, eps)
     per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
-    check_activations(x, residual, weight=weight, bias=bias, input_bias=None if per_sample else input_bias)
+    check_activations(x, residual, input_bias=None if per_sample else input_bias)
     check_alike("device", x=x, input_bias=input_bias)
     samples, channels, *spatial = x.shape
-    if not isinstance(num_groups, int) or num_groups < 1 or channels % num_groups:
-        raise ValueError(f"num_groups must be a whole divisor of the {channels} channels, and got {num_groups!r}")
-    if 0 in spatial:
-        raise ValueError(f"x must have at least one pixel to take statistics over, and got {tuple(x.shape)}")
-    if not eps >= 0:
-        raise ValueError(f"eps must be zero or more, and got {eps}")
 
     obstacle = triton_obstacle(x)
     if channels > MAX_CHANNELS or channels // num_groups > MAX_GROUP_WIDTH:
@@ -148,7 +173,8 @@ def group_norm_silu(
             f"it takes up to {MAX_CHANNELS} channels and {MAX_GROUP_WIDTH} in a group, "
             f"not {channels} and {channels // num_groups}"
         )
-    chosen = choose("group_norm_silu", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
+    obstacles = {"triton": obstacle, "native": native.obstacle(x, weight, bias, input_bias, residual)}
+    chosen = choose("group_norm_silu", obstacles, "triton" if x.is_cuda else "native")
 
     def as_rows(images: Tensor) -> Tensor:
         return images.movedim(1, -1).reshape(samples, math.prod(spatial), channels)
@@ -157,9 +183,9 @@ def group_norm_silu(
         return rows.contiguous().view(samples, *spatial, channels).movedim(-1, 1)
 
     arguments = as_rows(x), weight, bias, input_bias, None if residual is None else as_rows(residual), num_groups
-    if chosen == "torch":
+    if chosen == "torch" or (chosen == "native" and not samples):
         y, total = group_norm_silu_ref(*arguments, eps, silu)
     else:
-        y, _, *totals = _forward(*arguments, eps, silu)
+        y, _, *totals = _forward(*arguments, eps, silu, chosen)
         total = totals[0] if totals else None
     return as_images(y) if total is None else (as_images(total), as_images(y))

@@ -1,16 +1,17 @@
 """The KAN layer: a SiLU term and a B-spline on every edge."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from colofast.ops import kan_linear_native
+from colofast.ops import kan_linear_native, native
 from colofast.ops.b_splines import b_splines, uniform_knots
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 MAX_ROWS = 2**31 - 2**16  # offsets are 64-bit, but row numbers, with a tile to spare, are not
 KERNELS: dict[str, Any] = {"native": kan_linear_native}
@@ -29,7 +30,7 @@ def kan_linear_ref(
     return F.linear(F.silu(x), base_weight) + F.linear(bases.flatten(-2), spline_weight.flatten(1))
 
 
-@torch.library.custom_op("colofast::kan_linear", mutates_args=())
+@kernel_op("kan_linear")
 def _forward(
     x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype,
     backend: str,
@@ -54,7 +55,7 @@ def _empty_gradients(
     return tuple(x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
 
 
-@torch.library.custom_op("colofast::kan_linear_backward", mutates_args=())
+@kernel_op("kan_linear_backward")
 def _backward(
     dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, backend: str,
     for_x: bool, for_weights: bool,
@@ -72,26 +73,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*tensors, grid.clone())  # DDP rewrites buffers in place before each forward pass
 
 
-def _differentiable_gradients(
-    dy: Tensor, tensors: Sequence[Tensor | None], grid: Tensor, order: int, needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """Gradients through the reference, for second derivatives."""
-    # Fresh views: x may itself depend on these weights, and that path is not this op's to follow.
-    views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-    dtype = torch.promote_types(views[0].dtype, views[1].dtype)  # they differ under autocast
-    x, base, spline = (view.to(dtype) for view in views[:3])
-    y = kan_linear_ref(x, base, spline, None if views[3] is None else views[3].to(dtype), grid, order)
-    wanted = [view for view, need in zip(views, needed, strict=True) if need]
-    gradients = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=True))
-    return [next(gradients) if need else None for need in needed]
+def _in_one_dtype(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int) -> Tensor:
+    dtype = torch.promote_types(x.dtype, base.dtype)  # they differ under autocast
+    weights = base.to(dtype), spline.to(dtype), None if scaler is None else scaler.to(dtype)
+    return kan_linear_ref(x.to(dtype), *weights, grid, order)
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, base, spline, scaler, grid = ctx.saved_tensors
     needed = ctx.needs_input_grad[:4]
     gradients: Sequence[Tensor | None]
-    if torch.is_grad_enabled():  # create_graph=True
-        gradients = _differentiable_gradients(dy, (x, base, spline, scaler), grid, ctx.order, needed)
+    if needs_reference([dy]):
+        reference = partial(_in_one_dtype, grid=grid, order=ctx.order)
+        gradients = reference_gradients(reference, (x, base, spline, scaler), [dy])
     else:
         gradients = _backward(dy, x, base, spline, scaler, grid, ctx.order, ctx.backend, needed[0], any(needed[1:]))
     return *(gradient if need else None for gradient, need in zip(gradients, needed, strict=True)), *[None] * 4
@@ -135,9 +129,7 @@ def _kernel_obstacle(x: Tensor, grid: Tensor, order: int) -> str | None:
         return f"it takes up to {MAX_ROWS} rows, and x is {tuple(x.shape)}"
     if grid.requires_grad and torch.is_grad_enabled():
         return "it gives no gradient for the knots"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "it does not run under torch.func transforms or forward-mode AD"
-    return None
+    return native.transform_obstacle()
 
 
 def kan_linear(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast.ops import modulated_norm_native, native
 from colofast.ops.backend import (
     HAS_TRITON,
     broadcasts_to,
@@ -19,9 +20,13 @@ from colofast.ops.backend import (
     triton_obstacle,
 )
 from colofast.ops.fp8 import FP8, Fp8Rows, hardware_obstacle, to_fp8_ref
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
+KERNELS: dict[str, Any] = {"native": modulated_norm_native}
 if HAS_TRITON:
-    from colofast.kernels.modulated_norm import modulated_norm_bwd, modulated_norm_fwd
+    from colofast.kernels import modulated_norm as triton_kernels
+
+    KERNELS["triton"] = triton_kernels
 
 MAX_WIDTH = 4096  # a row and its three running sums stay in one program's registers
 
@@ -34,38 +39,50 @@ def modulated_norm_ref(
     return x, torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale).to(compute_dtype(x))
 
 
-@torch.library.custom_op("colofast::modulated_norm", mutates_args=())
+@kernel_op("modulated_norm")
 def _forward(
     x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
-    code: Tensor | None, code_repeat: int,
+    code: Tensor | None, code_repeat: int, backend: str,
 ) -> list[Tensor]:  # fmt: skip
     modulated = dense(x), dense_rows(shift), dense_rows(scale), dense(branch), dense_rows(gate)
-    return modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
+    return KERNELS[backend].modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
 
 
 @_forward.register_fake
 def _(
     x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
-    code: Tensor | None, code_repeat: int,
+    code: Tensor | None, code_repeat: int, backend: str,
 ) -> list[Tensor]:  # fmt: skip
     fp8_scales = [x.new_empty((*x.shape[:2], 1), dtype=torch.float32)] if dtype == FP8 else []
     residual = [] if branch is None and code is None else [x.new_empty(x.shape)]
     return [x.new_empty(x.shape, dtype=dtype), *fp8_scales, *residual]
 
 
-@torch.library.custom_op("colofast::modulated_norm_backward", mutates_args=())
+@kernel_op("modulated_norm_backward")
 def _backward(
-    grads: list[Tensor], residual: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float
+    grads: list[Tensor],
+    residual: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    backend: str,
 ) -> list[Tensor]:
     dresidual = None if branch is None else dense(grads[1])
-    return modulated_norm_bwd(
+    return KERNELS[backend].modulated_norm_bwd(
         dense(grads[0]), dresidual, dense(residual), dense_rows(scale), dense(branch), dense_rows(gate), eps
     )
 
 
 @_backward.register_fake
 def _(
-    grads: list[Tensor], residual: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float
+    grads: list[Tensor],
+    residual: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    backend: str,
 ) -> list[Tensor]:
     dx = residual.new_empty(residual.shape)
     sums = residual.new_empty((2 if branch is None else 3, *scale.shape), dtype=torch.float32)
@@ -73,15 +90,30 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, _, scale, branch, gate, ctx.eps, *_ = inputs  # no call with a code, or to fp8, has a gradient
+    x, _, scale, branch, gate, ctx.eps, *_, ctx.backend = inputs  # no call with a code, or to fp8, has a gradient
     ctx.save_for_backward(x if branch is None else output[1], scale, branch, gate)
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     residual, scale, branch, gate = ctx.saved_tensors
-    dx, sums, *dbranch = _backward(grads, residual, scale, branch, gate, ctx.eps)
+    if needs_reference(grads):
+        return *_gradients_through_reference(grads, residual, scale, branch, gate, ctx.eps), *[None] * 5
+    dx, sums, *dbranch = _backward(grads, residual, scale, branch, gate, ctx.eps, ctx.backend)
     dshift, dscale, *dgate = sums.to(scale.dtype).unbind()
-    return dx, dshift, dscale, *(dbranch + dgate or (None, None)), None, None, None, None
+    return dx, dshift, dscale, *(dbranch + dgate or (None, None)), *[None] * 5
+
+
+def _gradients_through_reference(
+    grads: list[Tensor], residual: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float
+) -> tuple[Tensor | None, ...]:
+    def reference(residual: Tensor, scale: Tensor) -> Tensor:
+        return modulated_norm_ref(residual, scale.new_zeros(()), scale[:, None], eps=eps)[1]
+
+    dx, dscale = reference_gradients(reference, (residual, scale), grads[:1])
+    if branch is None or gate is None:
+        return dx, grads[0].sum(1), dscale, None, None
+    dx = dx + grads[1]
+    return dx, grads[0].sum(1), dscale, dx * gate[:, None], (dx * branch).sum(1)
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
@@ -120,7 +152,11 @@ def _apply(
     obstacle = triton_obstacle(x) or triton_obstacle(scale) or (hardware_obstacle(x.device) if fp8 else None)
     if width > MAX_WIDTH:
         obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    is_fused = choose("modulated_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+    obstacles = {"triton": obstacle}
+    if not fp8:
+        obstacles["native"] = native.obstacle(x, shift, scale, branch, gate, code)
+    chosen = choose("modulated_norm", obstacles, "triton" if x.is_cuda else "torch" if fp8 else "native")
+    is_fused = chosen == "triton" or (chosen == "native" and x.numel() > 0)
     if code is not None:
         operands = (x, shift, scale, branch, gate, code)
         training = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in operands)
@@ -136,7 +172,7 @@ def _apply(
         (code,), code_repeat = _as_table(x.shape[-max(code.ndim, 1) :], code)
     out, *rest = _forward(
         x.reshape(grouped), shift, scale, None if branch is None else branch.reshape(grouped),
-        gates[0] if gates else None, eps, FP8 if fp8 else compute_dtype(x), code, code_repeat,
+        gates[0] if gates else None, eps, FP8 if fp8 else compute_dtype(x), code, code_repeat, chosen,
     )  # fmt: skip
     normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
     return rest[0].view(x.shape) if rest else x, normed

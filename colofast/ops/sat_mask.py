@@ -7,13 +7,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, choose, triton_obstacle
+from colofast.ops import native
+from colofast.ops.backend import HAS_TRITON, choose, dense_rows, triton_obstacle
+from colofast.ops.kernel_op import kernel_op, needs_reference
 
 if HAS_TRITON:
     from colofast.kernels.sat_mask import sat_apply, sat_scores
 
 RULES = ("paper", "released")
 MAX_SEGMENT = 256  # a segment stays in one program's registers
+
+
+def _segment_rates(scores: Tensor, p_max: float, rule: str) -> Tensor:
+    largest = scores.amax(1 if rule == "paper" else (0, 2), keepdim=True)
+    # Where the largest is zero or not finite, every score is set equal to it.
+    ratios = (scores / largest).masked_fill_(~((largest > 0) & (largest < math.inf)), 1)
+    return ratios.neg_().add_(1).mul_(p_max)
+
+
+def _token_rates(rates: Tensor, length: int, segment: int) -> Tensor:
+    rates = rates.repeat_interleave(segment, dim=1)
+    return F.pad(rates, (0, 0, 0, length % segment)) if length % segment else rates
 
 
 def sat_rates_ref(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
@@ -28,18 +42,17 @@ def sat_rates_ref(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
     scores = shifted.sub_(shifted.mean(2, keepdim=True)).square_().sum(2)  # the variance's divisor would cancel
     if rule == "paper":
         scores = scores.sum(2, keepdim=True)
-    largest = scores.amax(1 if rule == "paper" else (0, 2), keepdim=True)
-    rates = torch.where((largest > 0) & (largest < math.inf), p_max * (1 - scores / largest), 0)
-    rates = rates.repeat_interleave(segment, dim=1)
-    return F.pad(rates, (0, 0, 0, length % segment)) if length % segment else rates
+    return _token_rates(_segment_rates(scores, p_max, rule), length, segment)
 
 
 def sat_mask_ref(x: Tensor, segment: int, p_max: float, rule: str, generator: torch.Generator | None) -> Tensor:
-    rates = sat_rates_ref(x, segment, p_max, rule)
-    shape = rates.shape if rule == "paper" else rates.shape[1:]
-    # In (0, 1], so that a rate of 0 never drops and a rate of 1 always does.
-    draws = 1 - torch.rand(shape, dtype=torch.float32, **_drawn_by(generator, x)).to(x.device)
-    return torch.where(draws > rates, x, 0)
+    return torch.where(_draws(x, rule, generator) > sat_rates_ref(x, segment, p_max, rule), x, 0)
+
+
+def _draws(x: Tensor, rule: str, generator: torch.Generator | None) -> Tensor:
+    """In (0, 1], so that a rate of 0 never drops and a rate of 1 always does."""
+    shape = (*x.shape[:2], 1) if rule == "paper" else x.shape[1:]
+    return 1 - torch.rand(shape, dtype=torch.float32, **_drawn_by(generator, x)).to(x.device)
 
 
 def _drawn_by(generator: torch.Generator | None, x: Tensor) -> dict[str, Any]:
@@ -47,13 +60,9 @@ def _drawn_by(generator: torch.Generator | None, x: Tensor) -> dict[str, Any]:
     return {"device": x.device} if generator is None else {"device": generator.device, "generator": generator}
 
 
-def _dense_tokens(x: Tensor) -> Tensor:
-    return x if x.stride(2) == 1 else x.contiguous()
-
-
 @torch.library.custom_op("colofast::sat_scores", mutates_args=())
 def _scores(x: Tensor, segment: int, released: bool) -> list[Tensor]:
-    return sat_scores(_dense_tokens(x), segment, released)
+    return sat_scores(dense_rows(x), segment, released)
 
 
 @_scores.register_fake
@@ -64,7 +73,7 @@ def _(x: Tensor, segment: int, released: bool) -> list[Tensor]:
 
 @torch.library.custom_op("colofast::sat_apply", mutates_args=())
 def _apply(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
-    return sat_apply(x if seed is None else _dense_tokens(x), [s.contiguous() for s in scores], seed, segment, p_max)
+    return sat_apply(x if seed is None else dense_rows(x), [s.contiguous() for s in scores], seed, segment, p_max)
 
 
 @_apply.register_fake
@@ -87,6 +96,45 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 _apply.register_autograd(_gradients, setup_context=_save)
 
 
+@kernel_op("sat_scores_native")
+def _native_scores(x: Tensor, segment: int, released: bool) -> Tensor:
+    scores = _empty_scores(x, segment, released)
+    native.run("sat_scores", dense_rows(x), segment, scores)
+    return scores
+
+
+def _empty_scores(x: Tensor, segment: int, released: bool) -> Tensor:
+    return x.new_empty((x.shape[0], x.shape[1] // segment, x.shape[2] if released else 1))
+
+
+@kernel_op("sat_keep_native")
+def _native_keep(x: Tensor, rates: Tensor, draws: Tensor, segment: int) -> Tensor:
+    y = x.new_empty(x.shape)
+    native.run("sat_keep", dense_rows(x), dense_rows(rates), dense_rows(draws).expand(x.shape[0], -1, -1), segment, y)
+    return y
+
+
+def _native_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, rates, draws, ctx.segment = inputs
+    ctx.save_for_backward(rates, draws)
+
+
+def _native_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    rates, draws = ctx.saved_tensors
+    if needs_reference([grad]):
+        return torch.where(draws > _token_rates(rates, grad.shape[1], ctx.segment), grad, 0), None, None, None
+    return _native_keep(grad, rates, draws, ctx.segment), None, None, None
+
+
+_native_scores.register_fake(_empty_scores)
+_native_keep.register_fake(lambda x, *_: x.new_empty(x.shape))
+_native_keep.register_autograd(_native_gradients, setup_context=_native_save)
+
+
+def _native_rates(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
+    return _segment_rates(_native_scores(x.detach(), segment, rule == "released"), p_max, rule)
+
+
 def check_sat_settings(segment: int, p_max: float, rule: str) -> None:
     if not isinstance(segment, int) or segment < 1:
         raise ValueError(f"segment must be a whole number of tokens, 1 or more, and got {segment!r}")
@@ -96,7 +144,7 @@ def check_sat_settings(segment: int, p_max: float, rule: str) -> None:
         raise ValueError(f"rule must be 'paper' or 'released', and got {rule!r}")
 
 
-def _takes_triton(op: str, x: Tensor, segment: int, p_max: float, rule: str) -> bool:
+def _choose(op: str, x: Tensor, segment: int, p_max: float, rule: str) -> str:
     """Checks the arguments, and chooses the back end."""
     check_sat_settings(segment, p_max, rule)
     if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
@@ -104,7 +152,8 @@ def _takes_triton(op: str, x: Tensor, segment: int, p_max: float, rule: str) -> 
     obstacle = triton_obstacle(x)
     if segment > MAX_SEGMENT:
         obstacle = f"it takes segments of up to {MAX_SEGMENT} tokens, not {segment}"
-    return choose(op, {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+    chosen = choose(op, {"triton": obstacle, "native": native.obstacle(x)}, "triton" if x.is_cuda else "native")
+    return "torch" if chosen == "native" and (x.shape[0] == 0 or x.shape[1] < segment) else chosen
 
 
 def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper") -> Tensor:
@@ -115,8 +164,11 @@ def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "p
     is its segment's, over the batch and channels. The rate is zero after the last whole segment, and where the largest
     score is zero or not finite. Rates are fp32 (fp64 for fp64), and carry no gradient.
     """
-    if not _takes_triton("sat_rates", x, segment, p_max, rule):
+    chosen = _choose("sat_rates", x, segment, p_max, rule)
+    if chosen == "torch":
         return sat_rates_ref(x, segment, p_max, rule)
+    if chosen == "native":
+        return _token_rates(_native_rates(x, segment, p_max, rule), x.shape[1], segment)
     return _apply(x.detach(), _scores(x.detach(), segment, rule == "released"), None, segment, p_max)
 
 
@@ -127,11 +179,13 @@ def sat_mask(
 
     The paper's rule draws once per (clip, token); the released one draws per (token, channel), shared by the batch.
     """
-    fused = _takes_triton("sat_mask", x, segment, p_max, rule)
+    chosen = _choose("sat_mask", x, segment, p_max, rule)
     if generator is not None and generator.device.type not in ("cpu", x.device.type):
         raise ValueError(f"generator must be on the CPU or on x's device, and got {generator.device} and {x.device}")
-    if not fused:
+    if chosen == "torch":
         return sat_mask_ref(x, segment, p_max, rule, generator)
+    if chosen == "native":
+        return _native_keep(x, _native_rates(x, segment, p_max, rule), _draws(x, rule, generator), segment)
     # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
     seed = torch.randint(2**62, (1,), **_drawn_by(generator, x)).to(x.device)
     return _apply(x, _scores(x.detach(), segment, rule == "released"), seed, segment, p_max)

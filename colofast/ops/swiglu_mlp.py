@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.linear import linear
 
 if HAS_TRITON:
     from colofast.kernels.swiglu_mlp import swiglu_bwd, swiglu_fwd
 
 
 def swiglu_mlp_ref(x: Tensor, w1: Tensor, w3: Tensor, w2: Tensor) -> Tensor:
-    return F.linear(F.silu(F.linear(x, w1)) * F.linear(x, w3), w2)
+    return linear(F.silu(linear(x, w1)) * linear(x, w3), w2)
 
 
 @torch.library.custom_op("colofast::swiglu_linear", mutates_args=())

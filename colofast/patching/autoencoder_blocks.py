@@ -18,18 +18,18 @@ from diffusers.models.unets.unet_2d_blocks import DownEncoderBlock2D, UNetMidBlo
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from colofast.nn.guards import any_observed, is_plain
+from colofast.nn.guards import any_observed, is_plain, run_linear
 from colofast.patching import autoencoder_rewrites as rewrites
 from colofast.patching.clip_cache import Derive, afresh
 from colofast.patching.pending import (
     Pending,
-    add_biases,
-    add_shortcut,
     call_layer,
     is_conv,
     run_conv,
-    run_last_conv,
+    run_head,
     run_norm,
+    run_residual_block,
+    run_upsampling_conv,
 )
 from colofast.patching.swap import Patched
 
@@ -63,8 +63,7 @@ def _run(coder: Any, blocks: list[nn.Module], sample: Tensor) -> Tensor:
             h = Pending(*coder._gradient_checkpointing_func(partial(_block, block), *h))
         else:
             h = _block(block, *h)
-    _, x = run_norm(coder.conv_norm_out, h, coder.conv_act)
-    return run_last_conv(coder.conv_out, x)
+    return run_head(coder.conv_norm_out, coder.conv_act, coder.conv_out, h)
 
 
 def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Pending:
@@ -92,11 +91,7 @@ def run_resnet(block: Any, h: Pending, time: Tensor | None = None, derive: Deriv
     """`time` is a UNet's projected time embedding, (N, C). Give it only for a block known to be the stock one."""
     if not is_plain(block, ResnetBlock2D) or block.up or block.down or block.output_scale_factor != 1:
         return call_layer(block, h, None)
-    skip, x = run_norm(block.norm1, h, block.nonlinearity)
-    h = run_conv(block.conv1, x, derive)
-    del x  # the largest activations are alive here; the next norm can have this one's memory
-    _, x = run_norm(block.norm2, Pending(h.x, add_biases(h.bias, time)), block.nonlinearity)
-    return add_shortcut(block.conv2, call_layer(block.dropout, Pending(x)).x, block.conv_shortcut, skip, derive)
+    return run_residual_block(block, block.nonlinearity, block.conv_shortcut, h, block.dropout, time, derive)
 
 
 def run_attention(attn: Any, h: Pending) -> Pending:
@@ -113,9 +108,10 @@ def run_attention(attn: Any, h: Pending) -> Pending:
     skip, x = run_norm(attn.group_norm, h)
     tokens = x.flatten(2).transpose(1, 2)  # (N, H * W, C)
     q, k, v = (
-        linear(tokens).unflatten(2, (attn.heads, -1)).transpose(1, 2) for linear in (attn.to_q, attn.to_k, attn.to_v)
+        run_linear(linear, tokens).unflatten(2, (attn.heads, -1)).transpose(1, 2)
+        for linear in (attn.to_q, attn.to_k, attn.to_v)
     )
-    tokens = attn.to_out[1](attn.to_out[0](rewrites.wide_attention(q, k, v).transpose(1, 2).flatten(2)))
+    tokens = attn.to_out[1](run_linear(attn.to_out[0], rewrites.wide_attention(q, k, v).transpose(1, 2).flatten(2)))
     return Pending(tokens.transpose(1, 2).unflatten(2, x.shape[2:]), skip.bias, skip.x)
 
 
@@ -127,7 +123,7 @@ def run_upsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:
         and is_conv(getattr(layer, "conv", None), 3)
     ):
         return call_layer(layer, h)
-    return Pending(rewrites.upsample_conv(h.total(), layer.conv.weight, derive), layer.conv.bias)
+    return run_upsampling_conv(layer.conv, h, derive)
 
 
 def run_downsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast import ops
+from colofast.ops import native
 from colofast.ops.backend import capability
 from colofast.patching.clip_cache import Derive, afresh
 
@@ -50,6 +52,8 @@ def wide_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     At that width the scores are cheap to store beside the products that make and use them, so inference on a GPU
     takes two cuBLAS calls where SDPA has only its slowest fused kernel. Scores stay fp32: they can overflow fp16.
     """
+    if q.is_cpu and native.is_preferred(q, k, v):
+        return ops.value_embed_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
     # cuBLAS refuses fp32 scores from fp16 under fp16 accumulation, and from bf16 before compute capability 8.0.
     half = q.dtype in (torch.float16, torch.bfloat16) and not torch.backends.cuda.matmul.allow_fp16_accumulation
     trains = q.requires_grad or k.requires_grad or v.requires_grad

@@ -13,7 +13,7 @@ from diffusers.models.transformers.latte_transformer_3d import LatteTransformer3
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_plain, is_plain_linear
+from colofast.nn.guards import is_plain, is_plain_linear, run_linear
 from colofast.patching import video_blocks
 from colofast.patching.diffusers_checks import attention_objection, foreign_forward
 from colofast.patching.swap import Decision, Leave, Patched, Swap
@@ -47,7 +47,7 @@ class FusedAttention(TakesFrames):
         context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
         q, k, v = (
             projected.unflatten(-1, (self.heads, -1))
-            for projected in (self.to_q(hidden_states), self.to_k(context), self.to_v(context))
+            for projected in map(run_linear, (self.to_q, self.to_k, self.to_v), (hidden_states, context, context))
         )
         if frames is not None:
             out = ops.timestream_attention(*(part.unflatten(0, (-1, frames)) for part in (q, k, v)))
@@ -56,7 +56,7 @@ class FusedAttention(TakesFrames):
         else:
             queries = q.unflatten(0, (k.shape[0], -1)).flatten(1, 2)  # (B, F * P, heads, dim)
             out = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (queries, k, v))).transpose(1, 2)
-        return self.to_out[1](self.to_out[0](out.reshape(q.shape).flatten(2)))
+        return self.to_out[1](run_linear(self.to_out[0], out.reshape(q.shape).flatten(2)))
 
 
 class FusedFeedForward(Patched):

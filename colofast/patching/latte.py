@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_observed, is_plain_linear
+from colofast.nn.guards import is_observed, is_plain_linear, run_linear
 from colofast.patching import video_blocks
 from colofast.patching.recognise import Miniature, Stub, argument_names, decide, has
 from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
@@ -45,14 +45,14 @@ class FusedAttention(TakesFrames):
         if not self.takes_frames():
             return super().forward(x)
         dim = x.shape[-1] // self.num_heads
-        qkv = self.qkv(x).unflatten(-1, (3, self.num_heads, dim))
+        qkv = run_linear(self.qkv, x).unflatten(-1, (3, self.num_heads, dim))
         if not math.isclose(self.scale**-2, dim):  # the kernels scale by 1 / sqrt(dim); q carries any difference
             qkv = torch.cat([qkv[:, :, :1] * (self.scale * dim**0.5), qkv[:, :, 1:]], dim=2)
         if frames is None:
             out = ops.value_embed_attention_packed(qkv)
         else:
             out = ops.timestream_attention_packed(qkv.unflatten(0, (-1, frames)))
-        return self.proj_drop(self.proj(out.reshape(x.shape)))
+        return self.proj_drop(run_linear(self.proj, out.reshape(x.shape)))
 
 
 class FusedMlp(Patched):

@@ -1,6 +1,7 @@
 """Steps of a channels-last autoencoder that leave each bias and residual for the next norm to add.
 
-Each asks, on every call, whether its layer is still the stock one. One with an adapter or a hook is called as a module.
+On a CPU the convolution takes in the norm before it and the adding after it, and nothing is left pending.
+Each step asks, on every call, whether its layer is the stock one. One with an adapter or a hook is called as a module.
 """
 
 from typing import Any, NamedTuple
@@ -11,9 +12,12 @@ from torch import Tensor, nn
 
 from colofast import ops
 from colofast.nn.guards import any_observed, is_plain
+from colofast.ops import native
 from colofast.ops.backend import compute_dtype
+from colofast.ops.fused_conv import Norm
 from colofast.patching import autoencoder_rewrites as rewrites
 from colofast.patching.clip_cache import Derive, afresh
+from colofast.patching.video_blocks import is_idle
 
 _NARROW = 4  # output channels up to which a convolution is better done as a matrix product
 
@@ -49,17 +53,55 @@ def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tupl
 
 
 def run_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
+    if x.is_cpu and (is_conv(conv, 3) or is_conv(conv, 1)) and is_native(conv, x):
+        return Pending(ops.fused_conv(x, conv.weight, conv.bias))
     if is_plain(conv, nn.Conv2d):
         weight = derive(channels_last, conv.weight, compute_dtype(conv.weight))
         return Pending(conv._conv_forward(x, weight, None), conv.bias)  # cuDNN would add the bias in its own pass
     return call_layer(conv, Pending(x))
 
 
-def run_last_conv(conv: Any, x: Tensor) -> Tensor:
-    """The convolution that ends a coder, whose result is whole and contiguous."""
+def run_upsampling_conv(conv: Any, h: Pending, derive: Derive = afresh) -> Pending:
+    """Nearest 2x, then a convolution for which `is_conv(conv, 3)` holds."""
+    if is_native(conv, h.x):
+        return Pending(ops.fused_conv(h.total(), conv.weight, conv.bias, upsample=True))
+    return Pending(rewrites.upsample_conv(h.total(), conv.weight, derive), conv.bias)
+
+
+def run_head(norm: Any, activation: nn.Module, conv: Any, h: Pending) -> Tensor:
+    """The norm and convolution that end a coder, whose result is whole and contiguous."""
+    if is_conv(conv, 3) and (fused := fused_norm(norm, activation, conv, h.x)):
+        return ops.fused_conv(h.total(), conv.weight, conv.bias, norm=fused).contiguous()
+    _, x = run_norm(norm, h, activation)
     narrow = is_conv(conv, 3) and conv.out_channels <= _NARROW
     h = Pending(rewrites.narrow_conv(x, conv.weight), conv.bias) if narrow else run_conv(conv, x)
     return h.total().contiguous()
+
+
+def run_residual_block(
+    block: Any,
+    activation: nn.Module,
+    shortcut: Any,
+    h: Pending,
+    dropout: nn.Module | None = None,
+    time: Tensor | None = None,
+    derive: Derive = afresh,
+) -> Pending:
+    """The block's `norm1`, `conv1`, `norm2` and `conv2`, plus the shortcut. `time`, (N, C), is added halfway."""
+    conv1, conv2 = block.conv1, block.conv2
+    first = h.x.is_cpu and is_conv(conv1, 3) and fused_norm(block.norm1, activation, conv1, h.x)
+    second = first and is_conv(conv2, 3) and fused_norm(block.norm2, activation, conv2, h.x)
+    if first and second and (dropout is None or is_idle(dropout)):
+        x = h.total()
+        hidden = ops.fused_conv(x, conv1.weight, add_biases(conv1.bias, time), norm=first)
+        x = x if shortcut is None else run_conv(shortcut, x).total()
+        return Pending(ops.fused_conv(hidden, conv2.weight, conv2.bias, norm=second, residual=x))
+
+    skip, x = run_norm(block.norm1, h, activation)
+    h = run_conv(conv1, x, derive)
+    del x  # the largest activations are alive here; the next norm can have this one's memory
+    _, x = run_norm(block.norm2, Pending(h.x, add_biases(h.bias, time)), activation)
+    return add_shortcut(conv2, x if dropout is None else call_layer(dropout, Pending(x)).x, shortcut, skip, derive)
 
 
 def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending, derive: Derive = afresh) -> Pending:
@@ -72,6 +114,18 @@ def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending, derive: Der
     if shortcut is not None:
         skip = run_conv(shortcut, skip.total())
     return Pending(h.x, derive(add_biases, h.bias, skip.bias), skip.x)
+
+
+def is_native(conv: Any, x: Tensor) -> bool:
+    """Whether `ops.fused_conv` would run `conv` in C++. Elsewhere it fuses nothing, and deferring is faster."""
+    return x.is_cpu and native.is_preferred(x, conv.weight, conv.bias)
+
+
+def fused_norm(norm: Any, activation: nn.Module, conv: Any, x: Tensor) -> Norm | None:
+    """`norm` as `ops.fused_conv` takes it, if the C++ kernel can do it, the activation and the convolution."""
+    if is_native(conv, x) and is_plain(norm, nn.GroupNorm) and norm.affine and is_plain(activation, nn.SiLU):
+        return norm.num_groups, norm.weight, norm.bias, norm.eps
+    return None
 
 
 def channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:

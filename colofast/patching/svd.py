@@ -9,7 +9,7 @@ from diffusers.models.unets.unet_spatio_temporal_condition import UNetSpatioTemp
 from torch import Tensor, nn
 
 from colofast.patching.clip_cache import ClipCache, afresh
-from colofast.patching.pending import Pending, run_conv, run_last_conv, run_norm
+from colofast.patching.pending import Pending, run_conv, run_head
 from colofast.patching.svd_blocks import run_decoder_block, run_down_block, run_mid_block, run_up_block
 from colofast.patching.svd_layers import Conditions
 from colofast.patching.swap import Patched
@@ -102,7 +102,7 @@ def run_unet(
 
 
 def _head(model: Any, x: Tensor) -> Tensor:
-    return run_last_conv(model.conv_out, run_norm(model.conv_norm_out, Pending(x), model.conv_act)[1])
+    return run_head(model.conv_norm_out, model.conv_act, model.conv_out, Pending(x))
 
 
 def _conditions(

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from colofast import ops
 from colofast.nn.guards import is_plain
 from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder_blocks import run_resnet
-from colofast.patching.pending import Pending, add_biases, channels_last, run_norm
+from colofast.patching.clip_cache import Derive
+from colofast.patching.pending import Pending, add_biases, channels_last, fused_norm, run_norm
 from colofast.patching.svd_layers import Conditions, Path, VideoLayer, as_images, as_tokens, mix
 
 
@@ -34,18 +36,15 @@ class FusedResBlock(VideoLayer):
 
         # From here a clip is one image, so its norms take their statistics over all frames.
         residual = None if h.residual is None else _as_clips(h.residual, frames)
-        skip, y = run_norm(temporal.norm1, Pending(_as_clips(h.x, frames), h.bias, residual), temporal.nonlinearity)
+        h = Pending(_as_clips(h.x, frames), h.bias, residual)
         del residual
-        h = _conv_along_frames(temporal.conv1, y, x.shape[2:], conditions)
-        del y  # the largest activations are alive here; the next norm can have this one's memory
+        skip, h = _norm_and_conv(temporal.norm1, temporal.nonlinearity, temporal.conv1, h, x.shape[2:], derive)
         if time is not None and temporal.time_emb_proj is not None:
             if conditions.time_is_per_clip:
                 h = Pending(h.x, add_biases(h.bias, temporal.time_emb_proj(time[::frames])))
             else:
                 h = Pending(h.x + temporal.time_emb_proj(time).unflatten(0, (-1, frames)).mT[..., None], h.bias)
-        _, y = run_norm(temporal.norm2, h, temporal.nonlinearity)
-        h = _conv_along_frames(temporal.conv2, y, x.shape[2:], conditions)
-        del y
+        h = _norm_and_conv(temporal.norm2, temporal.nonlinearity, temporal.conv2, h, x.shape[2:], derive)[1]
 
         tokens, branch = (clips.movedim(1, -1).flatten(0, 1) for clips in (skip.x, h.x))
         paths = Path(tokens, skip.bias), Path(tokens, derive(add_biases, skip.bias, h.bias))
@@ -57,16 +56,24 @@ def _as_clips(images: Tensor, frames: int) -> Tensor:
     return as_tokens(images).unflatten(0, (-1, frames)).movedim(-1, 1)
 
 
-def _conv_along_frames(conv: Any, clips: Tensor, size: torch.Size, conditions: Conditions) -> Pending:
-    if not (
+def _norm_and_conv(
+    norm: nn.Module, activation: nn.Module, conv: Any, h: Pending, size: torch.Size, derive: Derive
+) -> tuple[Pending, Pending]:
+    """`h` with its residual added in, and the convolution along the frames of its activated norm."""
+    is_stock = (
         is_plain(conv, nn.Conv3d)
         and (conv.kernel_size, conv.padding, conv.padding_mode) == ((3, 1, 1), (1, 0, 0), "zeros")
         and (conv.stride, conv.dilation, conv.groups) == ((1, 1, 1), (1, 1, 1), 1)
         and "_conv_forward" not in conv.__dict__
-    ):
-        return Pending(conv(clips.unflatten(3, size)).flatten(3))
-    weight = conditions.derive(_flat_weight, conv.weight, compute_dtype(conv.weight))
-    return Pending(F.conv2d(clips, weight, padding=(1, 0)), conv.bias)
+    )
+    if is_stock and (fused := fused_norm(norm, activation, conv, h.x)):
+        total = h.total()
+        return Pending(total), Pending(ops.fused_conv(total, conv.weight.squeeze(4), conv.bias, norm=fused))
+    h, clips = run_norm(norm, h, activation)
+    if not is_stock:
+        return h, Pending(conv(clips.unflatten(3, size)).flatten(3))
+    weight = derive(_flat_weight, conv.weight, compute_dtype(conv.weight))
+    return h, Pending(F.conv2d(clips, weight, padding=(1, 0)), conv.bias)
 
 
 def _flat_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,8 @@ from diffusers.models.transformers.transformer_temporal import TransformerTempor
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_plain, is_plain_linear
+from colofast.nn.guards import is_plain, is_plain_linear, run_linear
+from colofast.ops import native
 from colofast.ops.backend import compute_dtype
 from colofast.patching.pending import Pending, add_biases, run_norm
 from colofast.patching.svd_layers import Conditions, Path, VideoLayer, as_images, as_tokens, mix
@@ -45,7 +46,7 @@ class FusedTransformer(VideoLayer):
 
     def fused(self, x: Tensor, conditions: Conditions) -> Tensor:
         frames, derive = conditions.frames, conditions.derive
-        tokens = self.proj_in(as_tokens(run_norm(self.norm, Pending(x))[1]))
+        tokens = run_linear(self.proj_in, as_tokens(run_norm(self.norm, Pending(x))[1]))
         positions = derive(_frame_positions, self, len(x) // frames, frames, tokens.dtype, tokens.device)
         first_frames = conditions._replace(context=derive(_first_frames, conditions.context, frames))
         for block, temporal_block in zip(self.transformer_blocks, self.temporal_transformer_blocks, strict=True):
@@ -60,7 +61,7 @@ class FusedTransformer(VideoLayer):
             del tokens, normed
             path, branch = _block(temporal_block, path, branch, first_frames, across_frames=True)
             tokens = mix(self.time_mixer, spatial, path, branch, conditions)
-        return as_images(self.proj_out(tokens), x) + x
+        return as_images(run_linear(self.proj_out, tokens), x) + x
 
 
 def _spatial_block(block: Any, tokens: Tensor, *conditions: Any) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -95,14 +96,15 @@ def _norm(norm: Any, path: Path, branch: Tensor | None) -> tuple[Path, Tensor]:
 def _self_attention(attn: Any, x: Tensor, conditions: Conditions, across_frames: bool) -> Tensor:
     linears = attn.to_q, attn.to_k, attn.to_v
     tokens = x.unflatten(0, (-1, conditions.frames)) if across_frames else x
-    if all(map(_is_bare_matrix, linears)):
+    # The C++ kernels gain nothing from one wide product, and stacking the weights is a pass over them.
+    if not (x.is_cpu and native.is_preferred(x)) and all(map(_is_bare_matrix, linears)):
         weight = conditions.derive(_stacked, compute_dtype(x), *(linear.weight for linear in linears))
         packed = ops.timestream_attention_packed if across_frames else ops.value_embed_attention_packed
         out = packed(F.linear(tokens, weight).unflatten(-1, (3, attn.heads, -1)))
     else:
         attend = ops.timestream_attention if across_frames else ops.value_embed_attention
-        out = attend(*(linear(tokens).unflatten(-1, (attn.heads, -1)) for linear in linears))
-    return attn.to_out[0](out.reshape(*x.shape[:2], -1))
+        out = attend(*(run_linear(linear, tokens).unflatten(-1, (attn.heads, -1)) for linear in linears))
+    return run_linear(attn.to_out[0], out.reshape(*x.shape[:2], -1))
 
 
 def _is_bare_matrix(linear: Any) -> bool:

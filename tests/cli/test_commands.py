@@ -16,7 +16,7 @@ from colofast.cli import app, main
 from colofast.cli.options import parse_size
 from colofast.data import SYNTHETIC_NOTICE, frame_rate, read_frames, save_clips
 from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec
-from colofast.ops import kan_linear_native
+from colofast.ops import native
 from colofast.pipelines import load_model, save_model
 from colofast.training import ColoDiffRecipe
 from tests.clips import files_in, flat_clip, write_class_folders, write_tiny_vae
@@ -252,7 +252,7 @@ def test_convert_copies_the_model_alone_out_of_a_run(colofast_cli):
 
 
 def test_info_says_what_is_missing_and_what_never_ran(capsys, monkeypatch):
-    monkeypatch.setattr(kan_linear_native, "MISSING", "no compiler")
+    monkeypatch.setattr(native, "MISSING", "no compiler")
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     for row in (f"colofast +{colofast.__version__}", "torch +ready", "native +unavailable: no compiler"):

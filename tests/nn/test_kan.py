@@ -10,7 +10,7 @@ from torch import nn
 import colofast
 from bench.rivals.efficient_kan import efficient_kan
 from colofast.nn import KANLinear
-from colofast.ops import kan_linear_native
+from colofast.ops import native
 
 
 def random_layer(*arguments, **options):
@@ -27,8 +27,8 @@ def relative_error(actual, expected):
 @pytest.fixture(params=["torch", "native", "triton"])
 def served(request, device):
     """Forces each back end in turn, and gives the device that it serves."""
-    if request.param == "native" and kan_linear_native.MISSING:
-        pytest.skip(kan_linear_native.MISSING)
+    if request.param == "native" and native.MISSING:
+        pytest.skip(native.MISSING)
     with colofast.backend(request.param):
         yield "cpu" if request.param == "native" else device
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import colofast
 from colofast import ops
-from colofast.ops import attention_libraries, attention_triton
+from colofast.ops import attention_kernels, attention_libraries
 from tests import checks
 
 # One shape for each op and kernel: (op, q's shape).
@@ -150,11 +150,11 @@ def test_packed_inputs_are_not_copied(device):
 @pytest.mark.parametrize("dim", [64, 72])
 def test_add_embedding(device, dtype, dim):
     inputs = make((2, 37, 2, 3, dim), device, dtype)[2:]
-    checks.check_against_reference(attention_triton.add_embedding, inputs, plain=lambda v, embed, lam: v + lam * embed)
+    checks.check_against_reference(attention_kernels.add_embedding, inputs, plain=lambda v, embed, lam: v + lam * embed)
 
 
 def test_add_embedding_compiles(device):
-    checks.check_compiles(attention_triton.add_embedding, make((1, 5, 1, 2, 16), device)[2:])
+    checks.check_compiles(attention_kernels.add_embedding, make((1, 5, 1, 2, 16), device)[2:])
 
 
 def test_reference_past_the_grid_limit(device):

@@ -11,12 +11,12 @@ from torch.autograd import forward_ad
 import colofast
 from bench.rivals.efficient_kan import efficient_kan
 from colofast.kernels.launch import Gpu
-from colofast.ops import kan_linear, kan_linear_native
+from colofast.ops import kan_linear, native
 from colofast.ops.b_splines import b_splines, uniform_knots
 from tests import checks
 
 kernels = pytest.importorskip("colofast.kernels.kan_linear")
-needs_native = pytest.mark.skipif(bool(kan_linear_native.MISSING), reason="colofast._C is not built")
+needs_native = pytest.mark.skipif(bool(native.MISSING), reason="colofast._C is not built")
 # The interpreter computes with NumPy, which warns of the overflows and NaNs that a GPU makes silently.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -120,9 +120,9 @@ def test_several_tiles_each_way(route, monkeypatch):
 @needs_native
 @pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "portable"])
 def test_native_on_any_shape(instruction_set, monkeypatch):
-    if instruction_set not in kan_linear_native._C.INSTRUCTION_SETS:
+    if instruction_set not in native._C.INSTRUCTION_SETS:
         pytest.skip(f"this processor has no {instruction_set}")
-    monkeypatch.setattr(kan_linear_native, "INSTRUCTION_SET", instruction_set)
+    monkeypatch.setattr(native, "INSTRUCTION_SET", instruction_set)
 
     def check(rows, inputs, outputs, grid_size, order, knots):
         op = partial(kan_linear, spline_order=order, grid=knots(inputs, grid_size, order))
@@ -335,8 +335,8 @@ def test_a_forced_back_end_says_what_it_cannot_serve(backend):
 
 
 def test_without_the_extension(monkeypatch):
-    monkeypatch.setattr(kan_linear_native, "MISSING", "not built")
-    monkeypatch.setattr(kan_linear_native, "_C", None)
+    monkeypatch.setattr(native, "MISSING", "not built")
+    monkeypatch.setattr(native, "_C", None)
     inputs = make(3, 4, 2)
     torch.testing.assert_close(kan_linear(*inputs), efficient_kan(*inputs, even_knots(4)))
     with colofast.backend("native"), pytest.raises(ValueError, match="not built"):

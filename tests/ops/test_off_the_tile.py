@@ -7,7 +7,7 @@ import torch
 
 import colofast
 from colofast import ops
-from colofast.ops.attention_triton import add_embedding
+from colofast.ops.attention_kernels import add_embedding
 from colofast.ops.residual_add import residual_add
 from colofast.ops.sample_tokens import TokenSampling, noise_size, sample_tokens
 from tests import checks, decoding

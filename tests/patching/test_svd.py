@@ -91,7 +91,8 @@ def test_a_cached_step_copies_nothing_and_leaves_no_separate_pass(device):
     sample, timestep, context, ids = subject.args
     cache = ClipCache(context)
     with torch.no_grad():
-        run_unet(subject.model, sample, timestep, cache, ids)
+        with colofast.backend("torch"):  # laid out as for a GPU
+            run_unet(subject.model, sample, timestep, cache, ids)
         with colofast.backend("triton"), CountOps() as seen:
             run_unet(subject.model, sample, timestep, cache, ids)
     layers = Counter(type(layer).__name__ for layer in subject.model.modules())
@@ -193,8 +194,12 @@ def test_changes_made_after_patching_apply(monkeypatch, change, stays_fused):
 def test_checkpointing_saves_less_than_diffusers_does():
     def saved(subject):
         subject.model.enable_gradient_checkpointing()
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel() * (x.ndim > 2)), lambda x: x):
+        sizes, weights = [], {weight.data_ptr() for weight in subject.model.parameters()}
+
+        def count(x):
+            sizes.append(x.numel() * (x.ndim > 2 and x.data_ptr() not in weights))
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
             subject()
         return sum(sizes)
 

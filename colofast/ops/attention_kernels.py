@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from colofast.ops import attention_native
+from colofast.ops.attention_reference import attention_ref
 from colofast.ops.backend import HAS_TRITON, dense, triton_obstacle
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
     from colofast.kernels.add_embedding import add_embedding_bwd, add_embedding_fwd
@@ -18,7 +22,7 @@ if HAS_TRITON:
 MAX_HEAD_DIM = 128
 
 
-def obstacle(q: Tensor) -> str | None:
+def triton_attention_obstacle(q: Tensor) -> str | None:
     dim = q.shape[-1]
     if dim % 8 or not 0 < dim <= MAX_HEAD_DIM:
         return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {dim}"
@@ -34,56 +38,74 @@ def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [x for x in tensors if x is not None]
 
 
-@torch.library.custom_op("colofast::attention", mutates_args=())
-def _forward(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
+@kernel_op("attention")
+def _forward(
+    q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None, backend: str
+) -> list[Tensor]:
     q, k, v = unpack(_present(q, k, v))
+    if backend == "native":
+        return attention_native.attention_fwd(q, k, v, embed, dense(lam))
     if fits_one_tile(q):
         return [timestream_attention_fwd(q, k, v, embed, dense(lam))]
     return list(value_embed_attention_fwd(q, k, v, embed, dense(lam)))
 
 
 @_forward.register_fake
-def _(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
+def _(
+    q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None, backend: str
+) -> list[Tensor]:
     q = unpack(_present(q, k, v))[0]
+    if backend == "native":
+        return attention_native.empty_results(q)
     batch, length, positions, heads, _ = q.shape
     out = q.new_empty(q.shape)
     return [out] if fits_one_tile(q) else [out, q.new_empty((batch, positions, heads, length), dtype=torch.float32)]
 
 
-@torch.library.custom_op("colofast::attention_backward", mutates_args=())
+@kernel_op("attention_backward")
 def _backward(
-    dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, results: list[Tensor]
+    dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, results: list[Tensor], backend: str
 ) -> list[Tensor]:
     dqkv = [x.new_empty(x.shape) for x in qkv]
     dembed = None if embed is None else embed.new_empty(embed.shape)
-    launcher: Any = value_embed_attention_bwd if results else timestream_attention_bwd
+    launcher: Any = attention_native.attention_bwd
+    if backend == "triton":
+        launcher = value_embed_attention_bwd if results else timestream_attention_bwd
     dlam = launcher(dout, *unpack(qkv), embed, dense(lam), *unpack(dqkv), dembed, *results)
     return _present(*dqkv, dembed, None if lam is None else dlam.sum(0).to(lam.dtype))
 
 
 @_backward.register_fake
-def _(dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, results: list[Tensor]) -> list[Tensor]:
+def _(dout: Tensor, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, *_: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in _present(*qkv, embed, lam)]
 
 
-def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: list[Tensor]) -> None:
-    # The one-tile kernel works its output out again; the tiled one needs it, and the row sums.
-    ctx.save_for_backward(*inputs, *(output if len(output) > 1 else ()))
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *tensors, ctx.backend = inputs
+    # The one-tile kernel works its output out again; the others need it, and the row sums.
+    ctx.save_for_backward(*tensors, *(output if len(output) > 1 else ()))
     ctx.mark_non_differentiable(*output[1:])
+
+
+def _in_steps(q: Tensor, k: Tensor | None, v: Tensor | None, embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):  # the fused ones have no second derivative
+        return attention_ref(*unpack(_present(q, k, v)), embed, lam)
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     q, k, v, embed, lam, *results = ctx.saved_tensors
-    found = iter(_backward(grads[0], _present(q, k, v), embed, lam, results))
-    return tuple(None if x is None else next(found) for x in (q, k, v, embed, lam))
+    if needs_reference(grads):
+        return *reference_gradients(_in_steps, (q, k, v, embed, lam), grads[:1]), None
+    found = iter(_backward(grads[0], _present(q, k, v), embed, lam, results, ctx.backend))
+    return *(None if x is None else next(found) for x in (q, k, v, embed, lam)), None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def attend(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+def attend(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, backend: str) -> Tensor:
     k, v = (None, None) if len(qkv) == 1 else qkv[1:]
-    return _forward(qkv[0], k, v, embed, lam)[0]
+    return _forward(qkv[0], k, v, embed, lam, backend)[0]
 
 
 @torch.library.custom_op("colofast::add_embedding", mutates_args=())

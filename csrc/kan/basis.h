@@ -90,8 +90,7 @@ INLINE Factors<TERMS> evaluate(Vec x, const float* knots, int intervals) {
     const Ints row = factors.first + n;
     terms[n] = (inside & (row >= 0) & (row < rows)) ? terms[n] : outside;
   }
-  const Vec gate = sigmoid(x);
-  factors.base = kSlopes ? gate * (1.f + x * (1.f - gate)) : x * gate;
+  factors.base = kSlopes ? silu_slope(x) : silu(x);
   return factors;
 }
 

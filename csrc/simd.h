@@ -146,6 +146,22 @@ INLINE float sum_of_lanes(Vec values) {
 }
 
 INLINE void transpose(Vec (&square)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // here a zip crosses a vector's halves, and takes three shuffles
+  Vec pairs[kLanes], fours[kLanes];
+  UNROLL for (int n = 0; n < kLanes; n += 2) {
+    pairs[n] = _mm256_unpacklo_ps(square[n], square[n + 1]);
+    pairs[n + 1] = _mm256_unpackhi_ps(square[n], square[n + 1]);
+  }
+  UNROLL for (int n = 0; n < kLanes; n += 2) {
+    const int first = n / 4 * 4 + n / 2 % 2;
+    fours[n] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+    fours[n + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+  }
+  UNROLL for (int n = 0; n < 4; ++n) {
+    square[n] = _mm256_permute2f128_ps(fours[n], fours[n + 4], 0x20);
+    square[n + 4] = _mm256_permute2f128_ps(fours[n], fours[n + 4], 0x31);
+  }
+#else
   UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Vec zipped[kLanes];
     UNROLL for (int n = 0; n < kLanes / 2; ++n) {
@@ -154,6 +170,7 @@ INLINE void transpose(Vec (&square)[kLanes]) {
     }
     UNROLL for (int n = 0; n < kLanes; ++n) square[n] = zipped[n];
   }
+#endif
 }
 
 // Reads up to kLanes rows of a matrix into one vector per column, `step` vectors apart. Lanes past `rows` are zero.

@@ -1,12 +1,10 @@
 // The convolution. A task transforms a run of tiles once. Then, for each block of outputs, it multiplies each point by
 // its filters and transforms the products back, so that nothing but x and y is as large as the image.
-#include <cstdlib>
 #include "filters.h"
 #include "tiles.h"
 
 namespace colofast {
 namespace {
-inline int64_t knob(const char* name, int64_t usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
 
 template <class Y, class X>
 class Convolution {
@@ -33,11 +31,11 @@ class Convolution {
     threads = useful_threads(double(tiles + kLanes) * kPoints * inputs * ceil_div(outputs, kLanes) / 8, threads);
 
     // Transformed filters are four times the weights. With few tiles they never leave the cache.
-    const int64_t most_tiles = knob("TB", kPoints > 6 ? 48 : kPoints > 1 ? 96 : 192);
-    const bool packs_ahead = tiles > knob("AHEAD", 6) * most_tiles;
-    const int64_t depth = packs_ahead ? knob("DEPTH", 512) : knob("FLY", kPoints > 6 ? 32 : kPoints > 1 ? 128 : 256);
+    const int64_t most_tiles = kPoints > 6 ? 48 : kPoints > 1 ? 96 : 192;
+    const bool packs_ahead = tiles > 4 * most_tiles;
+    const int64_t depth = packs_ahead ? 512 : kPoints > 6 ? 64 : kPoints > 1 ? 128 : 256;
     const int64_t output_blocks = ceil_div(outputs, kBlockOutputs);
-    int64_t tile_runs = ceil_div(tiles, packs_ahead ? most_tiles : knob("TF", 2) * most_tiles);
+    int64_t tile_runs = ceil_div(tiles, packs_ahead ? most_tiles : 2 * most_tiles);
     // More tasks for idle threads come from the outputs first: a cut in the tiles packs the same filters twice.
     const int64_t wanted = threads == 1 ? 1 : tile_runs % threads == 0 ? tile_runs : 4 * threads;
     const int64_t output_runs = smaller(tile_runs >= wanted ? 1 : threads, output_blocks);
@@ -135,7 +133,7 @@ template <InstructionSet SET>
 void Kernels<SET>::run(const ConvForward& job, int threads) {
   const auto compute = [&](auto y, auto x) { Convolution<decltype(y), decltype(x)>::compute(job, threads); };
   if (job.resampling == Resampling::kDown) return compute(ThreeTapsBeforeHalving{}, ThreeTapsBeforeHalving{});
-  with_axes(job.weight.size[2], job.weight.size[3], job.resampling, compute);
+  with_axes(job.x.size[1], job.weight.size[2], job.weight.size[3], job.resampling, compute);
 }
 
 template struct Kernels<InstructionSet::INSTRUCTION_SET>;

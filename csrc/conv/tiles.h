@@ -107,10 +107,11 @@ class Points {
 
 // Calls body(Y{}, X{}) with the axes of a convolution.
 template <class Body>
-void with_axes(int64_t row_taps, int64_t column_taps, Resampling resampling, Body&& body) {
+void with_axes(int64_t height, int64_t row_taps, int64_t column_taps, Resampling resampling, Body&& body) {
   if (resampling == Resampling::kUp) return body(ThreeTapsAfterDoubling{}, ThreeTapsAfterDoubling{});
   if (column_taps == 3) return body(ThreeTaps{}, ThreeTaps{});
-  row_taps == 3 ? body(ThreeTaps{}, OneTap{}) : body(OneTap{}, OneTap{});
+  if (row_taps == 1) return body(OneTap{}, OneTap{});
+  height <= 2 ? body(ThreeTapsOnTwoRows{}, OneTap{}) : body(ThreeTaps{}, OneTap{});
 }
 
 }  // namespace

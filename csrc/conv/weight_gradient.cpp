@@ -91,7 +91,7 @@ class WeightGradient {
 
 template <InstructionSet SET>
 void Kernels<SET>::run(const ConvWeightGradient& job, int threads) {
-  with_axes(job.dweight.size[1], job.dweight.size[2], job.resampling,
+  with_axes(job.x.size[1], job.dweight.size[1], job.dweight.size[2], job.resampling,
             [&](auto y, auto x) { WeightGradient<decltype(y), decltype(x)>::compute(job, threads); });
 }
 

@@ -84,6 +84,12 @@ struct ThreeTaps {
   static constexpr Window data{kAccurate.data, 4, 1};
 };
 
+// The whole of an axis of two, such as a pair of frames, from three products.
+struct ThreeTapsOnTwoRows {
+  static constexpr Matrix filter{3, 3, {{0, 1, 0}, {0, -1, 1}, {1, -1, 0}}}, result{2, 3, {{1, 1, 0}, {1, 0, 1}}};
+  static constexpr Window data{{3, 2, {{1, 1}, {0, 1}, {1, 0}}}, 2, 0};
+};
+
 struct ThreeTapsAfterDoubling {
   static constexpr Matrix filter = kWithMinusOne.filter.without_row(0), result = kWithMinusOne.result.without_column(0);
   static constexpr Window data{kWithMinusOne.data.without_row(0).transposed().paired_rows(1).transposed(), 2, 1};

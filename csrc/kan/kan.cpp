@@ -1,4 +1,5 @@
 // The KAN layer.
+#include "few_rows.h"
 #include "forward.h"
 #include "input_gradient.h"
 #include "weight_gradients.h"
@@ -18,7 +19,9 @@ void launch(const Layer& layer, const Knots& knots, int threads, const Arrays&..
 
 template <InstructionSet SET>
 void Kernels<SET>::run(const KanForward& job, int threads) {
-  launch<Forward>(job.layer, Knots(job.layer), threads, job.y);
+  const Knots knots(job.layer);
+  if (has_few_rows(job.layer)) return launch<FewRows>(job.layer, knots, threads, job.y);
+  launch<Forward>(job.layer, knots, threads, job.y);
 }
 
 template <InstructionSet SET>

@@ -55,10 +55,13 @@ __attribute__((noinline)) void multiply_rows(const Product& p, int64_t first, in
   }
 }
 
+// Eight sums in flight keep both multipliers busy.
+constexpr int block_rows(int64_t columns) { return columns <= kLanes ? 8 : kBlockRows; }
+
 // `rows` rows of up to kPanel columns. The rows of b and c are whole vectors.
 inline void multiply(const Product& product, int64_t rows, int64_t columns) {
   with_constant<kPanelVectors>(ceil_div(columns, kLanes), [&](auto vectors) {
-    constexpr int kRows = vectors == 1 ? 8 : kBlockRows;  // eight sums in flight keep both multipliers busy
+    constexpr int kRows = block_rows(vectors * kLanes);
     const int64_t blocks = rows / kRows;
     if (blocks) multiply_rows<kRows, vectors>(product, 0, blocks);
     if (rows % kRows == 0) return;

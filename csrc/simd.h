@@ -51,13 +51,10 @@ INLINE void with_constant(int64_t n, Body&& body) {
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 
-INLINE Vec load(const float* source) {
-  Vec values;
-  std::memcpy(&values, source, sizeof values);
-  return values;
-}
-
-INLINE void store(float* target, Vec values) { std::memcpy(target, &values, sizeof values); }
+// Not memcpy: that may write anything, so the compiler would read every size and pointer again after each store.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+INLINE Vec load(const float* source) { return *reinterpret_cast<const Unaligned*>(source); }
+INLINE void store(float* target, Vec values) { *reinterpret_cast<Unaligned*>(target) = values; }
 
 // All ones in the first `count` lanes.
 INLINE Ints first_lanes(int64_t count) {
@@ -173,12 +170,21 @@ INLINE void transpose(Vec (&square)[kLanes]) {
 #endif
 }
 
+// Calls body(column, count, rows) for each square of a matrix of up to kLanes rows. Whole squares get constant sizes.
+template <class Body>
+INLINE void for_squares(int64_t rows, int64_t columns, Body&& body) {
+  constexpr std::integral_constant<int64_t, kLanes> kWhole;
+  int64_t column = 0;
+  for (; rows == kLanes && column + kLanes <= columns; column += kLanes) body(column, kWhole, kWhole);
+  for (; column < columns; column += kLanes) body(column, columns - column, rows);
+}
+
 // Reads up to kLanes rows of a matrix into one vector per column, `step` vectors apart. Lanes past `rows` are zero.
 inline void load_columns(const float* matrix, int64_t stride, int64_t rows, int64_t columns, Vec* target,
                          int64_t step = 1) {
-  for_vectors(columns, [&](int64_t column, auto count) INLINED {
+  for_squares(rows, columns, [&](int64_t column, auto count, auto height) INLINED {
     Vec square[kLanes];
-    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < rows ? load(matrix + n * stride + column, count) : Vec{};
+    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < height ? load(matrix + n * stride + column, count) : Vec{};
     transpose(square);
     UNROLL for (int n = 0; n < kLanes; ++n) {
       if (n < count) target[(column + n) * step] = square[n];
@@ -186,15 +192,15 @@ inline void load_columns(const float* matrix, int64_t stride, int64_t rows, int6
   });
 }
 
-// The inverse of load_columns.
+// The inverse of load_columns, with each row multiplied by its lane of `factors`.
 inline void store_columns(float* matrix, int64_t stride, int64_t rows, int64_t columns, const Vec* source,
-                          int64_t step = 1) {
-  for_vectors(columns, [&](int64_t column, auto count) INLINED {
+                          int64_t step = 1, Vec factors = splat(1)) {
+  for_squares(rows, columns, [&](int64_t column, auto count, auto height) INLINED {
     Vec square[kLanes];
-    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < count ? source[(column + n) * step] : Vec{};
+    UNROLL for (int n = 0; n < kLanes; ++n) square[n] = n < count ? source[(column + n) * step] * factors : Vec{};
     transpose(square);
     UNROLL for (int n = 0; n < kLanes; ++n) {
-      if (n < rows) store(matrix + n * stride + column, square[n], count);
+      if (n < height) store(matrix + n * stride + column, square[n], count);
     }
   });
 }

@@ -34,12 +34,14 @@ class Backward {
   void run(int64_t task) {
     for (int64_t index = runs_[task].start, end = index + runs_[task].size; index < end; ++index) {
       if (index + 1 < end) {
-        Sequence::number(job_.dq, index + 1).prefetch_rows({&given_.q, &given_.k, &given_.v, &given_.embed, &given_.out, &job_.dout});
+        ahead_.aim(Sequence::number(job_.dq, index + 1),
+                   {&given_.k, &given_.v, &given_.embed, &given_.q, &job_.dout, &given_.out, &job_.dq, &job_.dk,
+                    &job_.dv, &job_.dembed},
+                   Lookahead::turns(length_, 2 * length_ * (1 + ceil_div(dim_, kPanel)) + dim_));
       }
       const Sequence sequence = Sequence::number(job_.dq, index);
       sequence.copy_rows(given_.k, {0, length_}, keys_, stride_);
       sequence.copy_values(given_, {0, length_}, values_, stride_);
-      sequence.prefetch_rows({&job_.dq, &job_.dk, &job_.dv, &job_.dembed});
       for_pieces({0, length_}, kPanel, [&](Range queries, int64_t) { add_queries(sequence, queries); });
       store_keys_and_values(sequence);
     }
@@ -64,25 +66,27 @@ class Backward {
 
     for_pieces({0, length_}, kKeys, [&](Range keys, int64_t block) {
       const int64_t offset = keys.start * stride_;
-      score(keys_ + offset, stride_, keys.size, dim_, query_panel_, queries.size, weights_);
-      score(values_ + offset, stride_, keys.size, dim_, dout_panel_, queries.size, dscores_);
+      ahead_.multiply(scoring(keys_ + offset, stride_, dim_, query_panel_, queries.size, weights_), keys.size, queries.size);
+      ahead_.multiply(scoring(values_ + offset, stride_, dim_, dout_panel_, queries.size, dscores_), keys.size, queries.size);
       for (int64_t v = 0; v < vectors; ++v) {
         for (int64_t n = v; n < keys.size * vectors; n += vectors) {
           weights_[n] = exponential((weights_[n] - largest[v]) * scale) * share[v];
           dscores_[n] = weights_[n] * (dscores_[n] - expected[v]) * scale;
         }
       }
-      mix(keys_ + offset, stride_, keys.size, dim_, dscores_, queries.size, dquery_panel_, block > 0);
+      ahead_.multiply(mixing(keys_ + offset, stride_, keys.size, dscores_, queries.size, dquery_panel_, block > 0), dim_, queries.size);
       add_to_keys(weights_, keys.size, queries, dout_rows_, dvalues_ + offset);
       add_to_keys(dscores_, keys.size, queries, query_rows_, dkeys_ + offset);
     });
-    sequence.store_panel(job_.dq, queries, dquery_panel_);
+    for_pieces(queries, kLanes, [&](Range some, int64_t v) {
+      store_columns(sequence.row(job_.dq, some.start), job_.dq.stride[1], some.size, dim_, dquery_panel_ + v, vectors);
+    });
   }
 
   // sums[key] += sum over queries of factors[key][query] * rows[query]
-  void add_to_keys(Vec* factors, int64_t keys, Range queries, const float* rows, float* sums) const {
+  void add_to_keys(Vec* factors, int64_t keys, Range queries, const float* rows, float* sums) {
     for_pieces({0, dim_}, kPanel, [&](Range some, int64_t) {
-      multiply({floats(factors), round_up(queries.size, kLanes), 1, rows + some.start, stride_, sums + some.start, stride_,
+      ahead_.multiply({floats(factors), round_up(queries.size, kLanes), 1, rows + some.start, stride_, sums + some.start, stride_,
                 queries.size, queries.start > 0},
                keys, some.size);
     });
@@ -115,6 +119,7 @@ class Backward {
   Buffer<float> query_rows_, dout_rows_;                   // (query, dim)
   Buffer<Vec> query_panel_, dout_panel_, dquery_panel_;  // (dim, vector)
   Vec weights_[kKeys * kPanelVectors], dscores_[kKeys * kPanelVectors];  // (key, vector)
+  Lookahead ahead_;
 };
 
 }  // namespace

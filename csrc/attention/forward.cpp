@@ -31,8 +31,11 @@ class Forward {
   void run(int64_t task) {
     for (int64_t piece = runs_[task].start, end = piece + runs_[task].size; piece < end; ++piece) {
       const int64_t index = piece / queries_.count();
-      if (piece + 1 < end)
-        Sequence::number(job_.q, index + 1).prefetch_rows({&job_.q, &job_.k, &job_.v, &job_.embed, &job_.out});
+      if (piece + 1 < end) {
+        const Sequence next = Sequence::number(job_.q, (piece + 1) / queries_.count());
+        const int64_t turns = Lookahead::turns(next.length, next.length + dim_) + next.length;
+        ahead_.aim(next, {&job_.k, &job_.v, &job_.embed, &job_.q, &job_.out}, turns);
+      }
       attend(Sequence::number(job_.q, index), queries_[piece % queries_.count()]);
     }
   }
@@ -48,11 +51,11 @@ class Forward {
         const int64_t first = panel * kPanelVectors, vectors = ceil_div(some.size, kLanes);
         Vec *q = query_panels_ + first * dim_, *out = out_panels_ + first * dim_;
         if (block == 0) sequence.load_panel(job_.q, some, q);
-        score(keys_, stride_, keys.size, dim_, q, some.size, scores_);
+        ahead_.multiply(scoring(keys_, stride_, dim_, q, some.size, scores_), keys.size, some.size);
         with_constant<kPanelVectors>(vectors, [&](auto constant) {
           weigh<constant>(keys.size, sequence.scale(), block == 0, largest_ + first, sums_ + first, out);
         });
-        mix(values_, stride_, keys.size, dim_, scores_, some.size, out, block > 0);
+        ahead_.multiply(mixing(values_, stride_, keys.size, scores_, some.size, out, block > 0), dim_, some.size);
         if (keys.start + keys.size == sequence.length) finish(sequence, some, largest_ + first, sums_ + first, out);
       });
     });
@@ -68,6 +71,7 @@ class Forward {
       UNROLL for (int v = 0; v < VECTORS; ++v) top[v] = at_least(scores_[key * VECTORS + v], top[v]);
     }
     for (int64_t key = 0; key < keys; ++key) {
+      ahead_.take_turn();
       UNROLL for (int v = 0; v < VECTORS; ++v) {
         Vec& score = scores_[key * VECTORS + v];
         sum[v] += score = exponential((score - top[v]) * scale);
@@ -83,15 +87,14 @@ class Forward {
     }
   }
 
-  void finish(const Sequence& sequence, Range queries, const Vec* largest, const Vec* sums, Vec* out) const {
+  void finish(const Sequence& sequence, Range queries, const Vec* largest, const Vec* sums, const Vec* out) const {
     const int64_t vectors = ceil_div(queries.size, kLanes);
     for_pieces(queries, kLanes, [&](Range some, int64_t v) {
       const Vec share = 1 / sums[v];
-      for (int64_t d = 0; d < dim_; ++d) out[d * vectors + v] *= share;
+      store_columns(sequence.row(job_.out, some.start), job_.out.stride[1], some.size, dim_, out + v, vectors, share);
       float* softmax = job_.softmax.at(sequence.batch, sequence.position, sequence.head) + some.start;
       store(softmax, largest[v], some.size), store(softmax + job_.softmax.stride[3], share, some.size);
     });
-    sequence.store_panel(job_.out, queries, out);
   }
 
   const Attention& job_;
@@ -101,6 +104,7 @@ class Forward {
   Buffer<Vec> query_panels_, out_panels_;  // (panel, dim, vector)
   Vec scores_[kKeys * kPanelVectors];       // (key, vector)
   Vec largest_[kMaxQueries / kLanes], sums_[kMaxQueries / kLanes];
+  Lookahead ahead_;
 };
 
 }  // namespace

@@ -25,22 +25,37 @@ struct Sequence {
 
   // Copies rows, padded with zeros to whole vectors.
   void copy_rows(const View<5>& x, Range rows, float* target, int64_t stride) const {
-    for (int64_t n = 0; n < rows.size; ++n, target += stride) {
-      const float* source = row(x, rows.start + n);
-      for_vectors(dim, [&](int64_t d, auto count) INLINED { store(target + d, load(source + d, count)); });
-    }
+    const float* source = row(x, rows.start);
+    const int64_t step = x.stride[1];
+    for_blocks(rows.size, [&](int64_t n, int64_t d, auto count) INLINED {
+      store(target + n * stride + d, load(source + n * step + d, count));
+    });
   }
 
   // The same for v + lam * embed.
   void copy_values(const Attention& job, Range rows, float* target, int64_t stride) const {
     if (!job.embed) return copy_rows(job.v, rows, target, stride);
-    const float* lam = job.lam.at(head);
-    for (int64_t n = 0; n < rows.size; ++n, target += stride) {
-      const float *v = row(job.v, rows.start + n), *embed = row(job.embed, rows.start + n);
-      for_vectors(dim, [&](int64_t d, auto count) INLINED {
-        store(target + d, load(v + d, count) + load(lam + d, count) * load(embed + d, count));
-      });
+    const float *v = row(job.v, rows.start), *embed = row(job.embed, rows.start), *lam = job.lam.at(head);
+    const int64_t v_step = job.v.stride[1], embed_step = job.embed.stride[1];
+    for_blocks(rows.size, [&](int64_t n, int64_t d, auto count) INLINED {
+      const Vec added = load(embed + n * embed_step + d, count);
+      store(target + n * stride + d, load(v + n * v_step + d, count) + load(lam + d, count) * added);
+    });
+  }
+
+  // Calls body(row, offset, count) for every vector. Four at a time, since a loop over one short row is mostly overhead.
+  template <class Body>
+  INLINE void for_blocks(int64_t rows, Body&& body) const {
+    constexpr std::integral_constant<int64_t, kLanes> kWhole;
+    int64_t d = 0;
+    for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
+      for (int64_t n = 0; n < rows; ++n) {
+        UNROLL for (int v = 0; v < 4; ++v) body(n, d + v * kLanes, kWhole);
+      }
     }
+    for_vectors(dim - d, [&](int64_t rest, auto count) INLINED {
+      for (int64_t n = 0; n < rows; ++n) body(n, d + rest, count);
+    });
   }
 
   // Up to kPanel rows as (dim, vector of rows).
@@ -49,37 +64,64 @@ struct Sequence {
       load_columns(row(x, some.start), x.stride[1], some.size, dim, panel + v, ceil_div(rows.size, kLanes));
     });
   }
+};
 
-  void store_panel(const View<5>& x, Range rows, const Vec* panel) const {
-    for_pieces(rows, kLanes, [&](Range some, int64_t v) {
-      store_columns(row(x, some.start), x.stride[1], some.size, dim, panel + v, ceil_div(rows.size, kLanes));
-    });
+// Short sequences are bound by memory, and their rows lie too far apart for the processor to foresee them. So the next
+// one's are asked for between this one's products, a few at a time: a burst would fill the queue of loads, and stall.
+class Lookahead {
+ public:
+  void aim(const Sequence& next, std::initializer_list<const View<5>*> tensors, int64_t turns) {
+    asked_ = count_ = 0, dim_ = next.dim;
+    if (next.length > kKeys) return;
+    for (const View<5>* x : tensors) {
+      if (!*x) continue;
+      const float* first = next.row(*x, 0);
+      for (int64_t n = 0, length = next.length, step = x->stride[1]; n < length; ++n) rows_[count_ + n] = first + n * step;
+      count_ += next.length;
+    }
+    each_turn_ = ceil_div(count_, turns);
   }
 
-  // Short sequences are bound by memory, and their rows lie too far apart for the processor to foresee them.
-  void prefetch_rows(std::initializer_list<const View<5>*> tensors) const {
-    if (length > kKeys) return;
-    for (const View<5>* x : tensors) {
-      for (int64_t n = 0; *x && n < length; ++n) {
-        for (int64_t d = 0; d < dim; d += kLine) prefetch(row(*x, n), d);
-      }
+  bool is_done() const { return asked_ == count_; }
+
+  INLINE void take_turn() {
+    for (const int64_t end = smaller(asked_ + each_turn_, count_); asked_ < end; ++asked_) {
+      for (int64_t d = 0; d < dim_; d += kLine) prefetch(rows_[asked_], d);
     }
   }
+
+  // The product, with a turn before each block of its rows.
+  void multiply(Product product, int64_t rows, int64_t columns) {
+    for (const int64_t block = block_rows(columns); rows > 0 && !is_done(); rows -= block) {
+      take_turn();
+      colofast::multiply(product, smaller(rows, block), columns);
+      if (rows > block) product.a += block * product.a_row, product.c += block * product.c_row;
+    }
+    if (rows > 0) colofast::multiply(product, rows, columns);
+  }
+
+  // How many turns the products of a panel of queries take, for one row of each.
+  static int64_t turns(int64_t length, int64_t rows) { return ceil_div(length, kPanel) * ceil_div(rows, block_rows(length)); }
+
+ private:
+  static constexpr int kMaxTensors = 10;
+  const float* rows_[kMaxTensors * kKeys];
+  int64_t asked_ = 0, count_ = 0, each_turn_ = 0, dim_ = 0;
 };
 
 INLINE float* floats(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 
 // scores[key][query] = rows[key] · panel[query]
-inline void score(const float* rows, int64_t stride, int64_t keys, int64_t dim, Vec* panel, int64_t queries, Vec* scores) {
+inline Product scoring(const float* rows, int64_t stride, int64_t dim, Vec* panel, int64_t queries, Vec* scores) {
   const int64_t width = round_up(queries, kLanes);
-  multiply({rows, stride, 1, floats(panel), width, floats(scores), width, dim, false}, keys, queries);
+  return {rows, stride, 1, floats(panel), width, floats(scores), width, dim, false};
 }
 
-// panel[query] (+)= sum over keys of weights[key][query] * rows[key]
-inline void mix(const float* rows, int64_t stride, int64_t keys, int64_t dim, Vec* weights, int64_t queries, Vec* panel,
-                bool accumulates) {
+// panel[d][query] (+)= sum over keys of weights[key][query] * rows[key][d]
+inline Product mixing(const float* rows, int64_t stride, int64_t keys, Vec* weights, int64_t queries, Vec* panel,
+                      bool accumulates) {
   const int64_t width = round_up(queries, kLanes);
-  multiply({rows, 1, stride, floats(weights), width, floats(panel), width, keys, accumulates}, dim, queries);
+  return {rows, 1, stride, floats(weights), width, floats(panel), width, keys, accumulates};
 }
 
 // Consecutive pieces of work for one task: enough to be worth taking, and few enough to keep every thread busy.

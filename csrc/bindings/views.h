@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -75,13 +76,28 @@ void prefer_huge_pages_for(const View<RANK>& view) {
 }  // namespace colofast
 
 // None and empty tensors become absent views. The capsule, which the call's arguments hold, keeps the tensor alive.
+// A replay passes (a tensor's address, bytes): the bytes hold a view's offset into that tensor, sizes and strides.
 template <int RANK>
 struct pybind11::detail::type_caster<colofast::View<RANK>> {
-  PYBIND11_TYPE_CASTER(colofast::View<RANK>, const_name("capsule | None"));
+  PYBIND11_TYPE_CASTER(colofast::View<RANK>, const_name("capsule | tuple[int, bytes] | None"));
 
   bool load(handle source, bool) {
     value = {};
     if (source.is_none()) return true;
+    return isinstance<tuple>(source) ? load_layout(reinterpret_borrow<tuple>(source)) : load_capsule(source);
+  }
+
+ private:
+  bool load_layout(const tuple& pair) {
+    int64_t numbers[1 + 2 * RANK];
+    const auto layout = pair[1].cast<std::string_view>();
+    if (layout.size() != sizeof numbers) return false;
+    std::memcpy(numbers, layout.data(), sizeof numbers);
+    point_at(reinterpret_cast<void*>(pair[0].cast<uintptr_t>()), numbers[0], numbers + 1, numbers + 1 + RANK);
+    return true;
+  }
+
+  bool load_capsule(handle source) {
     if (!PyCapsule_IsValid(source.ptr(), "dltensor")) return false;
     const auto& tensor = *static_cast<const colofast::Exchanged*>(PyCapsule_GetPointer(source.ptr(), "dltensor"));
     for (int axis = 0; axis < tensor.rank; ++axis) {
@@ -91,13 +107,18 @@ struct pybind11::detail::type_caster<colofast::View<RANK>> {
       colofast::refuse("a tensor has {} axes of {} bits; pass float32 on a CPU, with {} axes", tensor.rank,
                        int(tensor.bits), RANK);
     }
-    if (!tensor.data) colofast::refuse("a tensor's storage has been freed");
-    value.data = reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
-    int64_t dense = 1;
-    for (int axis = RANK - 1; axis >= 0; dense *= tensor.shape[axis--]) {
-      value.size[axis] = tensor.shape[axis];
-      value.stride[axis] = tensor.strides ? tensor.strides[axis] : dense;
-    }
+    point_at(tensor.data, tensor.byte_offset, tensor.shape, tensor.strides);
     return true;
+  }
+
+  void point_at(void* data, int64_t bytes, const int64_t* shape, const int64_t* strides) {
+    // A view into a freed storage, as FSDP leaves one, has its offset for an address. Nothing is mapped this low.
+    if (uintptr_t(data) < 1 << 16) colofast::refuse("a tensor's storage has been freed");
+    value.data = reinterpret_cast<float*>(static_cast<char*>(data) + bytes);
+    int64_t dense = 1;
+    for (int axis = RANK - 1; axis >= 0; dense *= shape[axis--]) {
+      value.size[axis] = shape[axis];
+      value.stride[axis] = strides ? strides[axis] : dense;
+    }
   }
 };

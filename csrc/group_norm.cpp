@@ -76,7 +76,8 @@ void take_moments(const GroupStatistics job, const Spans& spans, const Sums& sum
     Vec mean{}, squares{};
     UNROLL for (int n = 0; n < kPixels; ++n) mean += n < pixels.size ? values[n] -= load(pivots) : Vec{};
     mean *= 1 / size;
-    UNROLL for (int n = 0; n < kPixels; ++n) squares += n < pixels.size ? (values[n] - mean) * (values[n] - mean) : Vec{};
+    UNROLL for (int n = 0; n < kPixels; ++n) squares +=
+        n < pixels.size ? (values[n] - mean) * (values[n] - mean) : Vec{};
     const Vec gap = mean - load(means);
     store(means, load(means) + gap * share);
     store(all_squares, load(all_squares) + squares + gap * gap * (before * share));
@@ -85,7 +86,9 @@ void take_moments(const GroupStatistics job, const Spans& spans, const Sums& sum
 
 void merge_moments(const GroupStatistics& job, const Spans& spans, const Sums& sums, int64_t sample) {
   const int64_t width = spans.channels / job.groups;
-  const auto bias = [&](int64_t channel) { return !job.residual && job.input_bias ? job.input_bias.at(sample)[channel] : 0; };
+  const auto bias = [&](int64_t channel) {
+    return !job.residual && job.input_bias ? job.input_bias.at(sample)[channel] : 0;
+  };
   for_pieces({0, spans.channels}, width, [&](Range group, int64_t) {
     const auto mean_of = [&](auto term) {
       double sum = 0;
@@ -98,8 +101,9 @@ void merge_moments(const GroupStatistics& job, const Spans& spans, const Sums& s
       return sum / width / spans.pixels.total;
     };
     const double centre = mean_of([](double mean, double pixels, double) { return mean * pixels; });
-    const double variance = mean_of(
-        [&](double mean, double pixels, double squares) { return squares + pixels * (mean - centre) * (mean - centre); });
+    const double variance = mean_of([&](double mean, double pixels, double squares) {
+      return squares + pixels * (mean - centre) * (mean - centre);
+    });
     // A variance past float's range must not scale the values to a finite zero.
     const double rstd = 1 / __builtin_sqrt(variance + job.eps) + (variance - variance);
     for (int64_t c = group.start; c < group.start + width; ++c) {
@@ -119,7 +123,8 @@ void sum_gradients(const GroupNormBackward job, const Spans& spans, const Sums& 
     for (int64_t pixel = pixels.start; pixel < pixels.start + pixels.size; ++pixel) {
       const float *source = job.x.at(sample, pixel) + channel, *dy = job.dy.at(sample, pixel) + channel;
       prefetch(source, kPixels * job.x.stride[1]), prefetch(dy, kPixels * job.dy.stride[1]);
-      const Vec x = load(source, count), gradient = job.silu ? load(dy, count) * silu_slope(normalise(x)) : load(dy, count);
+      const Vec x = load(source, count),
+                gradient = job.silu ? load(dy, count) * silu_slope(normalise(x)) : load(dy, count);
       store(job.dx.at(sample, pixel) + channel, gradient, count);
       found[kWeightSum] += gradient * (x - normalise.centre) * normalise.rstd, found[kBiasSum] += gradient;
     }

@@ -136,17 +136,19 @@ struct ModulatedNormBackward {
   float eps;
 };
 
-// Each whole segment's sum of squared deviations from its mean.
-struct SatScores {
-  View<3> x;       // (B, L, C)
-  View<3> scores;  // (B, L / segment, C), or summed over channels where the last size is 1
+// p_max * (1 - score / largest) for each whole segment, whose score is its sum of squared deviations from its mean.
+struct SatRates {
+  View<3> x;      // (B, L, C)
+  View<3> rates;  // (B, L / segment, C) by the released rule, and else (B, L / segment, 1)
   int64_t segment;
+  float p_max;
+  bool is_released;
 };
 
 // x where the draw exceeds the segment's rate, and after the last whole segment; zero elsewhere.
 struct SatKeep {
   View<3> x, y;
-  View<3> rates;  // shaped like the scores
+  View<3> rates;  // as SatRates gives them
   View<3> draws;  // (B, L, as many as the rates)
   int64_t segment;
 };
@@ -167,7 +169,7 @@ struct Kernels {
   static void run(const AttentionBackward&, int threads);
   static void run(const ModulatedNormForward&, int threads);
   static void run(const ModulatedNormBackward&, int threads);
-  static void run(const SatScores&, int threads);
+  static void run(const SatRates&, int threads);
   static void run(const SatKeep&, int threads);
 };
 

@@ -24,7 +24,8 @@ struct Standardised {
 
   static INLINE Standardised of(const float* row, int64_t width, float eps) {
     const float first = row[0];  // measured from it, a large mean keeps its digits
-    const float mean = first + row_sum(width, [&](int64_t n, auto count) INLINED { return load(row + n, count) - first; }) / width;
+    const float mean =
+        first + row_sum(width, [&](int64_t n, auto count) INLINED { return load(row + n, count) - first; }) / width;
     const float squares = row_sum(width, [&](int64_t n, auto count) INLINED {
       const Vec deviation = load(row + n, count) - mean;
       return deviation * deviation;
@@ -40,7 +41,8 @@ void forward_row(const ModulatedNormForward& job, int64_t group, int64_t row) {
   const int64_t width = job.x.size[2];
   const float *x = job.x.at(group, row), *shift = job.shift.at(group), *scale = job.scale.at(group);
   if (job.residual) {
-    const float *branch = job.branch ? job.branch.at(group, row) : nullptr, *gate = branch ? job.gate.at(group) : nullptr;
+    const float *branch = job.branch ? job.branch.at(group, row) : nullptr,
+                *gate = branch ? job.gate.at(group) : nullptr;
     const float* code =
         job.code ? job.code.at((group * job.x.size[1] + row) / job.code_repeat % job.code.size[0]) : nullptr;
     float* residual = job.residual.at(group, row);
@@ -62,16 +64,20 @@ void backward_row(const ModulatedNormBackward& job, int64_t group, int64_t row, 
   const int64_t width = job.dx.size[2];
   const float *dout = job.dout.at(group, row), *scale = job.scale.at(group);
   const Standardised normed = Standardised::of(job.residual.at(group, row), width, job.eps);
-  const auto dnormed = [&](int64_t n, auto count) INLINED { return load(dout + n, count) * (1 + load(scale + n, count)); };
+  const auto dnormed = [&](int64_t n, auto count)
+                           INLINED { return load(dout + n, count) * (1 + load(scale + n, count)); };
   const float mean = row_sum(width, dnormed) / width;
-  const float slope = row_sum(width, [&](int64_t n, auto count) INLINED { return dnormed(n, count) * normed(n, count); }) / width;
+  const float slope =
+      row_sum(width, [&](int64_t n, auto count) INLINED { return dnormed(n, count) * normed(n, count); }) / width;
 
   const bool has_branch = bool(job.branch);
   const float* branch = has_branch ? job.branch.at(group, row) : nullptr;
-  const float *gate = has_branch ? job.gate.at(group) : nullptr, *dresidual = has_branch ? job.dresidual.at(group, row) : nullptr;
+  const float *gate = has_branch ? job.gate.at(group) : nullptr,
+              *dresidual = has_branch ? job.dresidual.at(group, row) : nullptr;
   float *dx = job.dx.at(group, row), *dbranch = has_branch ? job.dbranch.at(group, row) : nullptr;
   for_vectors(width, [&](int64_t n, auto count) INLINED {
-    const auto add = [&](int kind, Vec term) INLINED { store(sums + kind * stride + n, load(sums + kind * stride + n) + term); };
+    const auto add = [&](int kind, Vec term)
+                         INLINED { store(sums + kind * stride + n, load(sums + kind * stride + n) + term); };
     const Vec value = normed(n, count), incoming = load(dout + n, count);
     Vec gradient = (dnormed(n, count) - mean - value * slope) * normed.rstd;
     add(0, incoming), add(1, incoming * value);

@@ -63,12 +63,16 @@ template <class Worker, class... Arguments>
 void run_tasks(int64_t tasks, int threads, const Arguments&... arguments) {
   std::atomic<int64_t> next{0};
   std::atomic<bool> out_of_memory{false};
-#pragma omp parallel num_threads(threads) if (tasks > 1 && threads > 1)
-  try {
+  const auto work = [&] {
     if (int64_t task = next++; task < tasks) {
       Worker worker(arguments...);
       for (; task < tasks; task = next++) worker.run(task);
     }
+  };
+  if (tasks <= 1 || threads == 1) return work();
+#pragma omp parallel num_threads(threads)
+  try {
+    work();
   } catch (const std::bad_alloc&) {  // no exception may leave a parallel region
     out_of_memory = true;
   }

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, dense, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, choose, dense, triton_obstacle
+from colofast.ops.plans import Plan, planned
 
 if HAS_TRITON:
     from colofast.kernels.add_layer_norm import add_layer_norm_bwd, add_layer_norm_fwd
@@ -33,14 +34,20 @@ def per_group(offset: Tensor | None, x: Tensor) -> Any:
     return offset if offset.stride(1) == 1 else offset.contiguous()
 
 
+def over_rows(offset: Tensor) -> Tensor:
+    """What broadcasts to (groups, width), made to broadcast to (groups, rows, width)."""
+    return offset.unsqueeze(1) if offset.ndim == 2 else offset.reshape(1, 1, -1)
+
+
 def add_layer_norm_ref(
     x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     total = x if branch is None else x + branch
-    moved = total if offset is None else total + offset[:, None]
+    moved = total if offset is None else total + over_rows(offset)
     if weight.dtype != moved.dtype:
         moved = moved.to(torch.promote_types(moved.dtype, weight.dtype))
-    return total, F.layer_norm(moved, x.shape[2:], weight.to(moved.dtype), bias.to(moved.dtype), eps).to(x.dtype)
+    y = F.layer_norm(moved, x.shape[2:], cast(weight, moved.dtype), cast(bias, moved.dtype), eps)
+    return total, cast(y, x.dtype)
 
 
 @torch.library.custom_op("colofast::add_layer_norm", mutates_args=())
@@ -90,6 +97,25 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
+def _fused(
+    x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    y, *total = _forward(x, weight, bias, branch, offset, eps)
+    return total[0] if total else x, y
+
+
+@planned
+def _apply(x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float) -> Plan:
+    check_groups(x, offset, branch=branch)
+    check_alike("device", x=x, weight=weight, bias=bias)
+    width = x.shape[2]
+    if not weight.shape == bias.shape == (width,):
+        raise ValueError(f"weight and bias must be ({width},), and got {tuple(weight.shape)} and {tuple(bias.shape)}")
+    obstacle = triton_obstacle(x) if width <= MAX_WIDTH else f"it takes widths up to {MAX_WIDTH}, not {width}"
+    chosen = choose("add_layer_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
+    return chosen, add_layer_norm_ref if chosen == "torch" else _fused
+
+
 def add_layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None = None, offset: Tensor | None = None,
     eps: float = 1e-5,
@@ -99,13 +125,4 @@ def add_layer_norm(
     `x` and `branch` are (groups, rows, width), `weight` and `bias` are (width,), and `offset` broadcasts to
     (groups, width). Those three may have any floating dtype; the results have that of `x`, under autocast too.
     """
-    check_groups(x, offset, branch=branch)
-    check_alike("device", x=x, weight=weight, bias=bias)
-    width = x.shape[2]
-    if not weight.shape == bias.shape == (width,):
-        raise ValueError(f"weight and bias must be ({width},), and got {tuple(weight.shape)} and {tuple(bias.shape)}")
-    obstacle = triton_obstacle(x) if width <= MAX_WIDTH else f"it takes widths up to {MAX_WIDTH}, not {width}"
-    if choose("add_layer_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "torch":
-        return add_layer_norm_ref(x, weight, bias, branch, per_group(offset, x), eps)
-    y, *total = _forward(x, weight, bias, branch, offset, eps)
-    return total[0] if total else x, y
+    return _apply(x, weight, bias, branch, offset, eps)

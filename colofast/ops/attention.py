@@ -3,14 +3,23 @@
 Inside this file every tensor is (batch, sequence, position, head, dim). Attention within a frame has one position.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from colofast.ops import attention_kernels, attention_libraries, native
-from colofast.ops.attention_reference import attention_ref, sdpa, through
-from colofast.ops.backend import broadcasts_to, check_alike, choose, compute_dtype, current_backend
+from colofast.ops.attention_reference import MAX_LIBRARY_BATCH, attention_ref, embedded, sdpa, through
+from colofast.ops.backend import broadcasts_to, cast, check_alike, choose, compute_dtype, current_backend
+from colofast.ops.plans import Plan, planned
+
+FRAMES, TOKENS = "timestream_attention", "value_embed_attention"
+AXES = {FRAMES: ("batch", "frames", "patches"), TOKENS: ("batch", "tokens")}
+MIN_VALUES_TO_TRAIN = 2**12  # of one frame's attention; across frames the reference pays for copies at any size
+
+Inputs = tuple[list[Tensor], Tensor | None, Tensor | None]  # q, k and v, or one tensor that packs them; embed; lam
 
 
 def _prefers_fused(q: Tensor) -> bool:
@@ -24,63 +33,80 @@ def _prefers_fused(q: Tensor) -> bool:
     return length <= 256 or q.shape[2] > 1
 
 
-def _checked(
-    op: str, axes: tuple[str, ...], qkv: Sequence[Tensor], embed: Tensor | None, lam: Tensor | None
-) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
-    """The inputs in autocast's dtype, with `lam` as (heads, dim) whenever there is an embedding."""
+def _in_compute_dtype(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Inputs:
+    """With `lam` as (heads, dim) whenever there is an embedding."""
+    qkv = [cast(x, compute_dtype(x)) for x in qkv]
+    if embed is None:
+        return qkv, None, None
+    q = qkv[0]
+    lam = q.new_ones(()) if lam is None else lam if lam.dtype == torch.float32 else cast(lam, q.dtype)
+    return qkv, cast(embed, compute_dtype(embed)), lam if lam.shape == q.shape[-2:] else lam.expand(q.shape[-2:])
+
+
+def _checked(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    """Raise unless these suit `op`. Returns q as a back end would get it."""
     packed = len(qkv) == 1
-    layout = (*axes, "3", "heads", "dim") if packed else (*axes, "heads", "dim")
+    layout = (*AXES[op], "3", "heads", "dim") if packed else (*AXES[op], "heads", "dim")
     if qkv[0].ndim != len(layout) or (packed and qkv[0].shape[-3] != 3) or not qkv[0].is_floating_point():
         raise ValueError(
             f"{op} takes floating-point tensors shaped ({', '.join(layout)}), "
             f"and got {qkv[0].dtype} {tuple(qkv[0].shape)}"
         )
-    qkv = [x.to(compute_dtype(x)) for x in qkv]
-    embed = None if embed is None else embed.to(compute_dtype(embed))
-    q, k, v = qkv[0].unbind(-3) if packed else qkv
-    for attribute in "shape", "dtype", "device":
-        check_alike(attribute, q=q, k=k, v=v, embed=embed)
-    if embed is None:
-        if lam is not None:
-            raise ValueError("lam weights embed, so give embed too")
-        return qkv, None, None
-    if lam is None:
-        lam = q.new_ones(())
-    if not isinstance(lam, Tensor) or not broadcasts_to(lam.shape, q.shape[-2:]):
-        found = tuple(lam.shape) if isinstance(lam, Tensor) else type(lam).__name__
-        raise ValueError(f"lam must be a tensor that broadcasts to (heads, dim) = {tuple(q.shape[-2:])}, not {found}")
-    check_alike("device", q=q, lam=lam)
-    lam = lam if lam.dtype == torch.float32 else lam.to(q.dtype)
-    return qkv, embed, lam.expand(q.shape[-2:])
-
-
-def _attend(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
     q, k, v = attention_kernels.unpack(qkv)
-    obstacles = {"triton": attention_kernels.triton_attention_obstacle(q), "native": native.obstacle(*qkv, embed, lam)}
+    for attribute in "shape", "device":
+        check_alike(attribute, q=q, k=k, v=v, embed=embed)
+    if any(x is not None and compute_dtype(x) != compute_dtype(q) for x in (k, v, embed)):
+        check_alike("dtype", q=q, k=k, v=v, embed=embed)
+    if lam is not None:
+        if embed is None:
+            raise ValueError("lam weights embed, so give embed too")
+        if not isinstance(lam, Tensor) or not broadcasts_to(lam.shape, q.shape[-2:]):
+            found = tuple(lam.shape) if isinstance(lam, Tensor) else type(lam).__name__
+            raise ValueError(
+                f"lam must be a tensor that broadcasts to (heads, dim) = {tuple(q.shape[-2:])}, not {found}"
+            )
+        check_alike("device", q=q, lam=lam)
+    q = q if q.dtype == compute_dtype(q) else q.new_empty((), dtype=compute_dtype(q)).expand(q.shape)
+    return q if op == FRAMES else q.unsqueeze(2)
+
+
+def _attend(backend: str, is_fused: bool, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    if is_fused:
+        return attention_kernels.attend(qkv, embed, lam, backend)
+    q, k, v = attention_kernels.unpack(qkv)
+    if backend == "triton":
+        return through(sdpa, q, k, v if embed is None else attention_kernels.add_embedding(v, embed, lam))
+    return attention_ref(q, k, v, embed, lam, attention_libraries.LIBRARIES.get(backend, sdpa))
+
+
+def _at_one_position(
+    attend: Callable[..., Tensor], qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None
+) -> Tensor:
+    return attend([x.unsqueeze(2) for x in qkv], None if embed is None else embed.unsqueeze(2), lam).squeeze(2)
+
+
+def _tokens_through_sdpa(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    q, k, v = attention_kernels.unpack(qkv)
+    return sdpa(q, k, embedded(v, embed, lam))
+
+
+@planned
+def _apply(q: Tensor, k: Any, v: Any, embed: Tensor | None, lam: Tensor | None, op: str, packed: bool) -> Plan:
+    tensors = q, k, v, embed, lam
+    q = _checked(op, [q] if packed else [q, k, v], embed, lam)
+    obstacles = {"triton": attention_kernels.triton_attention_obstacle(q), "native": native.obstacle(*tensors)}
     forced = current_backend()
     if forced in attention_libraries.LIBRARIES:
         obstacles[forced] = attention_libraries.obstacle(forced, q)
     chosen = choose(op, obstacles, "triton" if q.is_cuda else "native")
-    if chosen == "torch" or (chosen == "native" and q.numel() == 0):
-        return attention_ref(q, k, v, embed, lam)
-    if chosen == "native":
-        return attention_kernels.attend(qkv, embed, lam, chosen)
-    if chosen != "triton":
-        return attention_ref(q, k, v, embed, lam, attention_libraries.LIBRARIES[chosen])
-    if forced == "triton" or _prefers_fused(q):
-        return attention_kernels.attend(qkv, embed, lam, chosen)
-    return through(sdpa, q, k, v if embed is None else attention_kernels.add_embedding(v, embed, lam))
-
-
-def _across_frames(qkv: Sequence[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
-    op = "timestream_attention"
-    return _attend(op, *_checked(op, ("batch", "frames", "patches"), qkv, embed, lam))
-
-
-def _across_tokens(qkv: Sequence[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
-    op = "value_embed_attention"
-    qkv, embed, lam = _checked(op, ("batch", "tokens"), qkv, embed, lam)
-    return _attend(op, [x.unsqueeze(2) for x in qkv], None if embed is None else embed.unsqueeze(2), lam).squeeze(2)
+    if chosen == "native" and native.is_too_small(q.numel(), MIN_VALUES_TO_TRAIN if op == TOKENS else 0, *tensors):
+        chosen = "torch"
+    is_fused = chosen == "native" or (chosen == "triton" and (forced == "triton" or _prefers_fused(q)))
+    attend: Callable[..., Tensor] = partial(_attend, chosen, is_fused)
+    if op == TOKENS:
+        is_one_call = chosen == "torch" and q.numel() > 0 and (q.is_cpu or q.shape[0] <= MAX_LIBRARY_BATCH)
+        attend = _tokens_through_sdpa if is_one_call else partial(_at_one_position, attend)
+    return chosen, lambda q, k, v, embed, lam, *_: attend(*_in_compute_dtype([q] if packed else [q, k, v], embed, lam))
 
 
 def timestream_attention(
@@ -91,12 +117,12 @@ def timestream_attention(
     q, k, v, embed and the result are (batch, frames, patches, heads, dim). `lam` broadcasts to (heads, dim), and is 1
     when only `embed` is given.
     """
-    return _across_frames((q, k, v), embed, lam)
+    return _apply(q, k, v, embed, lam, FRAMES, False)
 
 
 def timestream_attention_packed(qkv: Tensor, embed: Tensor | None = None, lam: Tensor | None = None) -> Tensor:
     """`timestream_attention` of (batch, frames, patches, 3, heads, dim), whose gradient is written packed."""
-    return _across_frames((qkv,), embed, lam)
+    return _apply(qkv, None, None, embed, lam, FRAMES, True)
 
 
 def value_embed_attention(
@@ -107,9 +133,9 @@ def value_embed_attention(
     q, k, v, embed and the result are (batch, tokens, heads, dim). `lam` broadcasts to (heads, dim), and is 1 when only
     `embed` is given.
     """
-    return _across_tokens((q, k, v), embed, lam)
+    return _apply(q, k, v, embed, lam, TOKENS, False)
 
 
 def value_embed_attention_packed(qkv: Tensor, embed: Tensor | None = None, lam: Tensor | None = None) -> Tensor:
     """`value_embed_attention` of (batch, tokens, 3, heads, dim), whose gradient is written packed."""
-    return _across_tokens((qkv,), embed, lam)
+    return _apply(qkv, None, None, embed, lam, TOKENS, True)

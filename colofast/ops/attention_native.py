@@ -14,7 +14,7 @@ def empty_results(q: Tensor) -> list[Tensor]:
 
 def attention_fwd(q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
     results = empty_results(q)
-    native.run("attention_forward", *map(dense_rows, (q, k, v, embed)), lam, *results)
+    native.run("attention_forward", *map(dense_rows, (q, k, v, embed)), lam, into=results)
     return results
 
 
@@ -35,5 +35,5 @@ def attention_bwd(
     """Fills the gradients that it is given. Returns that of `lam` in parts, (parts, head, dim)."""
     dlam = None if lam is None else q.new_empty((q.shape[0], *q.shape[2:]))
     given = map(dense_rows, (q, k, v, embed, lam, out, softmax, dout))
-    native.run("attention_backward", *given, dq, dk, dv, dembed, dlam)
+    native.run("attention_backward", *given, into=[dq, dk, dv, dembed, dlam])
     return None if dlam is None else dlam.flatten(0, 1)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.attention_libraries import Attention
+from colofast.ops.backend import add_product, cast
 
 MAX_LIBRARY_BATCH = 65535  # library kernels put the batch on a grid axis of this size
 SHORT_ON_CPU = 64  # up to this length, SDPA trained 1.5 to 9 times faster in fp32 than in bf16 on a Zen 5
@@ -33,10 +34,12 @@ def through(library: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out.unflatten(0, (batch, positions)).transpose(1, 2)
 
 
+def embedded(v: Tensor, embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    return v if embed is None or lam is None else add_product(v, cast(lam, v.dtype), embed)
+
+
 def attention_ref(
     q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None, library: Attention = sdpa
 ) -> Tensor:
     """softmax(q kᵀ / sqrt(dim)) (v + lam * embed) along the sequence axis."""
-    if embed is not None and lam is not None:
-        v = torch.addcmul(v, lam.to(v.dtype), embed)
-    return through(library, q, k, v)
+    return through(library, q, k, embedded(v, embed, lam))

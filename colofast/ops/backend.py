@@ -77,6 +77,20 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without its microsecond where there is nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`x + a * b`. `addcmul` saves a pass forward, and costs two more backward."""
+    return x + a * b if is_training(a, b) else torch.addcmul(x, a, b)
+
+
+def is_training(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def check_alike(attribute: str, **tensors: Tensor | None) -> None:
     """Raise unless the given tensors agree in `attribute`: "shape", "dtype" or "device"."""
     found = [(name, getattr(tensor, attribute)) for name, tensor in tensors.items() if tensor is not None]

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.add_layer_norm import check_groups, per_group
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, check_alike, choose, dense, triton_obstacle
+from colofast.ops.add_layer_norm import check_groups, over_rows, per_group
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, choose, dense, triton_obstacle
+from colofast.ops.plans import Plan, planned
 
 if HAS_TRITON:
     from colofast.kernels.blend import blend_bwd, blend_fwd
 
 
 def blend_ref(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
-    share = share.to(x.dtype).reshape(-1, 1, 1)
+    share = cast(share, x.dtype).reshape(-1, 1, 1)
     out = torch.addcmul(x, share, branch) if base is None else torch.lerp(x, base + branch, share)
-    return (out if offset is None else out.add_(offset[:, None])).to(x.dtype)
+    return cast(out if offset is None else out.add_(over_rows(offset)), x.dtype)
 
 
 @torch.library.custom_op("colofast::blend", mutates_args=())
@@ -66,16 +67,20 @@ def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
+@planned
+def _apply(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Plan:
+    check_groups(x, offset, branch=branch, base=base)
+    check_alike("device", x=x, share=share)
+    if not broadcasts_to(share.shape, x.shape[:1]):
+        raise ValueError(f"share {tuple(share.shape)} does not broadcast to (groups,) = {tuple(x.shape[:1])}")
+    chosen = choose("blend", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch")
+    return chosen, blend_ref if chosen == "torch" else _forward
+
+
 def blend(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
     """`(1 - share) * x + share * (base + branch) + offset` in one pass. Without a base, `x` is the base.
 
     `x`, `branch` and `base` are (groups, rows, width). `share` broadcasts to (groups,) and `offset` to (groups, width),
     in any floating dtype; the result has that of `x`.
     """
-    check_groups(x, offset, branch=branch, base=base)
-    check_alike("device", x=x, share=share)
-    if not broadcasts_to(share.shape, x.shape[:1]):
-        raise ValueError(f"share {tuple(share.shape)} does not broadcast to (groups,) = {tuple(x.shape[:1])}")
-    if choose("blend", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
-        return blend_ref(x, branch, share, base, per_group(offset, x))
-    return _forward(x, branch, share, base, offset)
+    return _apply(x, branch, share, base, offset)

@@ -10,18 +10,28 @@ from colofast.ops import group_norm_silu_native, native
 from colofast.ops.backend import check_alike, choose, dense, dense_rows
 from colofast.ops.group_norm_silu import check_norm, group_norm_silu
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
+from colofast.ops.plans import Plan, planned
 
 Norm = tuple[int, Tensor, Tensor, float]
 """A GroupNorm, as `F.group_norm` takes it: the number of groups, weight, bias and eps."""
 
 KERNEL_SIZES = ((3, 3), (3, 1), (1, 1))
+MIN_PRODUCTS_TO_TRAIN = 2**20  # below this, oneDNN measures faster
 
 
 def fused_conv_ref(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm | None, residual: Tensor | None, upsample: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    upsample: bool,
 ) -> Tensor:
-    if norm is not None:
-        x = group_norm_silu(x, *norm)
+    if norm_weight is not None and norm_bias is not None:
+        x = group_norm_silu(x, groups, norm_weight, norm_bias, eps)
     if upsample:
         x = F.interpolate(x, scale_factor=2.0, mode="nearest")
     per_sample = bias is not None and bias.ndim == 2
@@ -63,7 +73,7 @@ def _forward(
     stats = None if norm_weight is None else group_norm_silu_native.statistics(pixels.flatten(1, 2), groups, eps)[0]
     source = pixels, stats, dense(norm_weight), dense(norm_bias)
     added = group_norm_silu_native.per_sample(dense_rows(bias), x.shape[0]), _pixels(residual)
-    native.run("conv_forward", *source, weight, False, *added, 2.0 if upsample else 1.0, y.permute(0, 2, 3, 1))
+    native.run("conv_forward", *source, weight, False, *added, 2.0 if upsample else 1.0, into=[y.permute(0, 2, 3, 1)])
     return [y] if stats is None else [y, stats]
 
 
@@ -87,7 +97,7 @@ def _input_gradient(
     """[dx as (N, H, W, C)], followed by the gradients of the norm's weight and bias, stacked, if there is one."""
     dx = x.new_empty((x.shape[0], *x.shape[2:], x.shape[1]))
     adjoint = weight.transpose(0, 1), True
-    native.run("conv_forward", _pixels(dy), None, None, None, *adjoint, None, None, 0.5 if upsample else 1.0, dx)
+    native.run("conv_forward", _pixels(dy), None, None, None, *adjoint, None, None, 0.5 if upsample else 1.0, into=[dx])
     if stats is None:
         return [dx]
     saved = _pixels(x).flatten(1, 2), stats.contiguous(), dense(norm_weight), dense(norm_bias)
@@ -113,7 +123,7 @@ def _weight_gradient(
 ) -> Tensor:
     """The normalised input was never stored: the kernel makes it again as it reads `x`."""
     dweight, source = _empty_images(weight, weight.shape), (_pixels(x), *map(dense, (stats, norm_weight, norm_bias)))
-    native.run("conv_weight_gradient", *source, _pixels(dy), upsample, dweight.permute(0, 2, 3, 1))
+    native.run("conv_weight_gradient", *source, _pixels(dy), upsample, into=[dweight.permute(0, 2, 3, 1)])
     return dweight
 
 
@@ -136,8 +146,7 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     if needs_reference(grads):
 
         def reference(x: Tensor, weight: Tensor, norm_weight: Tensor | None, norm_bias: Tensor) -> Tensor:
-            norm = None if norm_weight is None else (ctx.groups, norm_weight, norm_bias, ctx.eps)
-            return fused_conv_ref(x, weight, None, norm, None, ctx.upsample)
+            return fused_conv_ref(x, weight, None, norm_weight, norm_bias, None, ctx.groups, ctx.eps, ctx.upsample)
 
         dx, dweight, *dnorm = reference_gradients(reference, (x, weight, norm_weight, norm_bias), [dy])
     else:
@@ -154,9 +163,18 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def _check(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm | None, residual: Tensor | None, upsample: bool
-) -> None:
+@planned
+def _apply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    upsample: bool,
+) -> Plan:
     shape, taps = x.shape, weight.shape
     if len(shape) != 4 or 0 in shape[1:] or not x.is_floating_point():
         raise ValueError(f"x must be floating point and (N, C, H, W) with pixels, and got {x.dtype} {tuple(shape)}")
@@ -170,8 +188,16 @@ def _check(
     if residual is not None and residual.shape != (result := _result_shape(x, weight, upsample)):
         raise ValueError(f"residual must be shaped like the result, {result}, and got {tuple(residual.shape)}")
     check_alike("device", x=x, weight=weight, bias=bias, residual=residual)
-    if norm is not None:
-        check_norm(x, *norm)
+    if norm_weight is not None and norm_bias is not None:
+        check_norm(x, groups, norm_weight, norm_bias, eps)
+
+    tensors = x, weight, bias, norm_weight, norm_bias, residual
+    chosen = choose("fused_conv", {"native": native.obstacle(*tensors)}, "native")
+    if chosen == "torch" or native.is_too_small(
+        x.numel() * taps[0] * taps[2] * taps[3], MIN_PRODUCTS_TO_TRAIN, *tensors
+    ):
+        return "torch", fused_conv_ref
+    return chosen, lambda *arguments: _forward(*arguments)[0]
 
 
 def fused_conv(
@@ -199,9 +225,8 @@ def fused_conv(
     Example:
         >>> y = ops.fused_conv(x, conv.weight, conv.bias, norm=(32, gn.weight, gn.bias, gn.eps), residual=x)
     """
-    _check(x, weight, bias, norm, residual, upsample)
-    groups, norm_weight, norm_bias, eps = norm or (0, None, None, 0.0)
-    tensors = x, weight, bias, norm_weight, norm_bias, residual
-    if choose("fused_conv", {"native": native.obstacle(*tensors)}, "native") == "torch" or not x.shape[0]:
-        return fused_conv_ref(x, weight, bias, norm, residual, upsample)
-    return _forward(*tensors, groups, eps, bool(upsample))[0]
+    if norm is None:
+        return _apply(x, weight, bias, None, None, residual, 0, 0.0, bool(upsample))
+    if len(norm) != 4 or norm[1] is None or norm[2] is None:
+        raise ValueError("norm must be (num_groups, weight, bias, eps), with both tensors")
+    return _apply(x, weight, bias, norm[1], norm[2], residual, norm[0], norm[3], bool(upsample))

@@ -1,6 +1,7 @@
 """The step between two convolutions of an autoencoder or a UNet."""
 
 import math
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from colofast.ops import group_norm_silu_native, native
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
+from colofast.ops.plans import Plan, planned
 from colofast.ops.residual_add import check_activations
 
 KERNELS: dict[str, Any] = {"native": group_norm_silu_native}
@@ -20,6 +22,7 @@ if HAS_TRITON:
 
 MAX_GROUP_WIDTH = 4096  # one program merges a group's channels
 MAX_CHANNELS = 65536  # offsets within a program's span of pixels are 32-bit
+MIN_VALUES_TO_TRAIN = 2**15
 
 
 def group_norm_silu_ref(
@@ -137,6 +140,83 @@ def check_norm(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: fl
         raise ValueError(f"eps must be zero or more, and got {eps}")
 
 
+def _on_rows(
+    backend: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Any:
+    samples, channels, *spatial = x.shape
+
+    def as_rows(images: Tensor) -> Tensor:
+        return images.movedim(1, -1).reshape(samples, math.prod(spatial), channels)
+
+    def as_images(rows: Tensor) -> Tensor:
+        return rows.contiguous().view(samples, *spatial, channels).movedim(-1, 1)
+
+    arguments = as_rows(x), weight, bias, input_bias, None if residual is None else as_rows(residual), groups
+    if backend == "torch":
+        y, total = group_norm_silu_ref(*arguments, eps, silu)
+    else:
+        y, _, *totals = _forward(*arguments, eps, silu, backend)
+        total = totals[0] if totals else None
+    return as_images(y) if total is None else (as_images(total), as_images(y))
+
+
+def _in_few_steps(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Any:
+    """For small images, where each step of autograd counts. In NCHW, torch's own kernel has a stable variance."""
+    x = x if residual is None else x + residual
+    x = x if input_bias is None else x + input_bias.view(*input_bias.shape, 1, 1)
+    y = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
+    y = (F.silu(y) if silu else y).contiguous(memory_format=torch.channels_last)
+    return y if residual is None else (x.contiguous(memory_format=torch.channels_last), y)
+
+
+@planned
+def _apply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Plan:
+    check_norm(x, groups, weight, bias, eps)
+    per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
+    check_activations(x, residual, input_bias=None if per_sample else input_bias)
+    check_alike("device", x=x, input_bias=input_bias)
+
+    channels, tensors, obstacle = x.shape[1], (x, weight, bias, input_bias, residual), triton_obstacle(x)
+    if channels > MAX_CHANNELS or channels // groups > MAX_GROUP_WIDTH:
+        obstacle = (
+            f"it takes up to {MAX_CHANNELS} channels and {MAX_GROUP_WIDTH} in a group, "
+            f"not {channels} and {channels // groups}"
+        )
+    obstacles = {"triton": obstacle, "native": native.obstacle(*tensors)}
+    chosen = choose("group_norm_silu", obstacles, "triton" if x.is_cuda else "native")
+    if chosen == "native" and x.shape[0] == 0:
+        chosen = "torch"
+    if chosen == "native" and x.ndim == 4 and native.is_too_small(x.numel(), MIN_VALUES_TO_TRAIN, *tensors):
+        return "torch", _in_few_steps
+    return chosen, partial(_on_rows, chosen)
+
+
 @overload
 def group_norm_silu(
     x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = ..., *,
@@ -161,31 +241,4 @@ def group_norm_silu(
     the bias of the convolution that made `x`, and costs no pass here. It may also be (N, C), as a UNet's time
     embedding is. Results are channels-last, in the dtype of `x`.
     """
-    check_norm(x, num_groups, weight, bias, eps)
-    per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
-    check_activations(x, residual, input_bias=None if per_sample else input_bias)
-    check_alike("device", x=x, input_bias=input_bias)
-    samples, channels, *spatial = x.shape
-
-    obstacle = triton_obstacle(x)
-    if channels > MAX_CHANNELS or channels // num_groups > MAX_GROUP_WIDTH:
-        obstacle = (
-            f"it takes up to {MAX_CHANNELS} channels and {MAX_GROUP_WIDTH} in a group, "
-            f"not {channels} and {channels // num_groups}"
-        )
-    obstacles = {"triton": obstacle, "native": native.obstacle(x, weight, bias, input_bias, residual)}
-    chosen = choose("group_norm_silu", obstacles, "triton" if x.is_cuda else "native")
-
-    def as_rows(images: Tensor) -> Tensor:
-        return images.movedim(1, -1).reshape(samples, math.prod(spatial), channels)
-
-    def as_images(rows: Tensor) -> Tensor:
-        return rows.contiguous().view(samples, *spatial, channels).movedim(-1, 1)
-
-    arguments = as_rows(x), weight, bias, input_bias, None if residual is None else as_rows(residual), num_groups
-    if chosen == "torch" or (chosen == "native" and not samples):
-        y, total = group_norm_silu_ref(*arguments, eps, silu)
-    else:
-        y, _, *totals = _forward(*arguments, eps, silu, chosen)
-        total = totals[0] if totals else None
-    return as_images(y) if total is None else (as_images(total), as_images(y))
+    return _apply(x, weight, bias, input_bias, residual, num_groups, eps, silu)

@@ -16,7 +16,7 @@ def statistics(
     """Each channel's centre and 1 / deviation as (N, 2, C), and the total if there is a residual."""
     samples, _, channels = shape = x.shape
     stats, total = x.new_empty((samples, 2, channels)), None if residual is None else x.new_empty(shape)
-    native.run("group_statistics", x, per_sample(input_bias, samples), residual, groups, eps, stats, total)
+    native.run("group_statistics", x, per_sample(input_bias, samples), residual, groups, eps, into=[stats, total])
     return stats, total
 
 
@@ -32,7 +32,7 @@ def group_norm_silu_fwd(
 ) -> list[Tensor]:
     stats, total = statistics(x, groups, eps, input_bias, residual)
     y = x.new_empty(x.shape)
-    native.run("group_norm_forward", x if total is None else total, stats, weight, bias, silu, y)
+    native.run("group_norm_forward", x if total is None else total, stats, weight, bias, silu, into=[y])
     return [y, stats] if total is None else [y, stats, total]
 
 
@@ -48,5 +48,5 @@ def group_norm_silu_bwd(
     sum_dx: bool,
 ) -> list[Tensor]:
     dx, daffine = x.new_empty(x.shape), stats.new_empty(stats.shape)
-    native.run("group_norm_backward", x, stats, weight, bias, groups, silu, dy, dtotal, dx, daffine)
+    native.run("group_norm_backward", x, stats, weight, bias, groups, silu, dy, dtotal, into=[dx, daffine])
     return [dx, daffine.sum(0), dx.sum(1)] if sum_dx else [dx, daffine.sum(0)]

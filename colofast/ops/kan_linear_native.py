@@ -26,7 +26,7 @@ def kan_linear_fwd(
     x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype
 ) -> Tensor:
     y = x.new_empty((x.shape[0], base.shape[0]), dtype=torch.float32)
-    native.run("kan_forward", *_floats(x, base, spline, scaler, grid), order, y)
+    native.run("kan_forward", *_floats(x, base, spline, scaler, grid), order, into=[y])
     return y if dtype is torch.float32 else y.to(dtype)
 
 
@@ -42,7 +42,7 @@ def kan_linear_bwd(
 ) -> None:
     """Fills those of `gradients` (of x, base, spline and scaler) that are not empty."""
     results = [g if g.dtype is torch.float32 else torch.empty_like(g, dtype=torch.float32) for g in gradients]
-    native.run("kan_backward", *_floats(x, base, spline, scaler, grid), order, *_floats(dy), *results)
+    native.run("kan_backward", *_floats(x, base, spline, scaler, grid), order, *_floats(dy), into=results)
     for gradient, result in zip(gradients, results, strict=True):
         if result is not gradient:
             gradient.copy_(result)

@@ -37,7 +37,7 @@ class KernelOp:
         self._differentiable = function.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_intercepted() or type(arguments[0]) not in PLAIN_TENSORS:
+        if torch.compiler.is_compiling() or is_intercepted() or type(arguments[0]) not in PLAIN_TENSORS:
             return self._operator(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return self._differentiable(*arguments)
@@ -48,7 +48,7 @@ def kernel_op(name: str) -> Callable[[Callable[..., Any]], KernelOp]:
     return lambda function: KernelOp(name, function)
 
 
-def _is_intercepted() -> bool:
+def is_intercepted() -> bool:
     """Whether something expects to see each operator that runs."""
     return bool(
         torch._C._len_torch_dispatch_stack()

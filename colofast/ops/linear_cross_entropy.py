@@ -22,7 +22,7 @@ _HEADROOM = 64  # keeps a chunk's sum for the weight's gradient inside fp16
 
 
 def linear_cross_entropy_ref(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The specification, which holds all the logits. Neither back end runs it."""
+    """The specification, which holds all the logits."""
     logits = F.linear(x, weight).flatten(0, -2)
     return F.cross_entropy(logits.to(_wide(logits)), targets.flatten())
 
@@ -46,7 +46,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, and the gradients of their sum, which are empty where they are not needed."""
     losses, dx, dweight = _empty_results(x, weight, targets, fused, needs_x, needs_weight)
-    dweight.zero_()
+    if not len(x):
+        dweight.zero_()
     row_losses: Callable[[Tensor, Tensor, bool], Tensor] = cross_entropy_ if fused else _cross_entropy_torch_
     chunk = min(max((CHUNK_LOGITS_GPU if x.is_cuda else CHUNK_LOGITS_CPU) // len(weight), 1), MAX_CHUNK_ROWS)
     for start in range(0, len(x), chunk):
@@ -56,9 +57,9 @@ def _forward(
         if needs_x:
             torch.mm(logits, weight, out=dx[rows])
         if needs_weight and x.dtype == dweight.dtype:
-            dweight.addmm_(logits.T, x[rows])
+            dweight.addmm_(logits.T, x[rows], beta=int(start > 0))
         elif needs_weight:
-            dweight.add_(logits.T @ (x[rows] / _HEADROOM), alpha=_HEADROOM)
+            (dweight if start else dweight.zero_()).add_(logits.T @ (x[rows] / _HEADROOM), alpha=_HEADROOM)
         del logits  # or two chunks would be alive at once
     return losses, dx, dweight
 
@@ -110,4 +111,8 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     if len(weight) > MAX_VOCAB:
         obstacle = f"it takes vocabularies up to {MAX_VOCAB}, not {len(weight)}"
     fused = choose("linear_cross_entropy", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
+    if x.is_cpu and not fused and x.dtype == weight.dtype == _wide(x) and len(x) * len(weight) <= CHUNK_LOGITS_CPU:
+        # One chunk saves no memory, and scaling its gradients afterwards would cost a pass over the weight.
+        valid = targets.clamp(0, len(weight) - 1)
+        return linear_cross_entropy_ref(x, weight, valid).masked_fill((valid != targets).any(), torch.nan)
     return _MeanLoss.apply(x, weight, targets.reshape(-1), fused, torch.is_grad_enabled())

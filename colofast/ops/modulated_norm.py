@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,20 @@ from torch import Tensor
 from colofast.ops import modulated_norm_native, native
 from colofast.ops.backend import (
     HAS_TRITON,
+    add_product,
     broadcasts_to,
+    cast,
     check_alike,
     choose,
     compute_dtype,
     dense,
     dense_rows,
+    is_training,
     triton_obstacle,
 )
 from colofast.ops.fp8 import FP8, Fp8Rows, hardware_obstacle, to_fp8_ref
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
+from colofast.ops.plans import Plan, planned
 
 KERNELS: dict[str, Any] = {"native": modulated_norm_native}
 if HAS_TRITON:
@@ -29,14 +34,15 @@ if HAS_TRITON:
     KERNELS["triton"] = triton_kernels
 
 MAX_WIDTH = 4096  # a row and its three running sums stay in one program's registers
+MIN_VALUES_TO_TRAIN = 2**15
 
 
 def modulated_norm_ref(
     x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     if branch is not None and gate is not None:
-        x = torch.addcmul(x, gate, branch).to(x.dtype)
-    return x, torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale).to(compute_dtype(x))
+        x = cast(add_product(x, gate, branch), x.dtype)
+    return x, cast(add_product(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale), compute_dtype(x))
 
 
 @kernel_op("modulated_norm")
@@ -143,39 +149,80 @@ def _as_table(shape: Sequence[int], *operands: Tensor) -> tuple[list[Tensor], in
     return tables, math.prod(shape[split:-1])
 
 
+def _unfused(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    code: Tensor | None,
+    fp8: bool,
+) -> tuple[Tensor, Any]:
+    residual, out = modulated_norm_ref(x, shift, scale, branch, gate, eps)
+    return residual, to_fp8_ref(out) if fp8 else out
+
+
+def _after_adding_code(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    code: Tensor,
+    fp8: bool,
+) -> tuple[Tensor, Any]:
+    return _apply(x + code, shift, scale, branch, gate, eps, None, fp8)
+
+
+def _fused(
+    backend: str,
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    code: Tensor | None,
+    fp8: bool,
+) -> tuple[Tensor, Any]:
+    (shift, scale, *gates), rows = _as_table(x.shape, shift, scale, *([] if gate is None else [gate]))
+    grouped, code_repeat = (shift.shape[0], rows, x.shape[-1]), 1
+    if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
+        (code,), code_repeat = _as_table(x.shape[-max(code.ndim, 1) :], code)
+    operands = x.reshape(grouped), shift, scale, None if branch is None else branch.reshape(grouped)
+    dtype = FP8 if fp8 else compute_dtype(x)
+    out, *rest = _forward(*operands, gates[0] if gates else None, eps, dtype, code, code_repeat, backend)
+    normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
+    return rest[0].view(x.shape) if rest else x, normed
+
+
+@planned
 def _apply(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float,
-    code: Tensor | None, fp8: bool,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    code: Tensor | None,
+    fp8: bool,
+) -> Plan:
     _check(x, shift, scale, branch, gate, code)
-    width = x.shape[-1]
+    width, tensors = x.shape[-1], (x, shift, scale, branch, gate, code)
     obstacle = triton_obstacle(x) or triton_obstacle(scale) or (hardware_obstacle(x.device) if fp8 else None)
     if width > MAX_WIDTH:
         obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
     obstacles = {"triton": obstacle}
     if not fp8:
-        obstacles["native"] = native.obstacle(x, shift, scale, branch, gate, code)
+        obstacles["native"] = native.obstacle(*tensors)
     chosen = choose("modulated_norm", obstacles, "triton" if x.is_cuda else "torch" if fp8 else "native")
-    is_fused = chosen == "triton" or (chosen == "native" and x.numel() > 0)
-    if code is not None:
-        operands = (x, shift, scale, branch, gate, code)
-        training = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in operands)
-        if training or not is_fused or code.dtype != x.dtype:
-            return _apply(x + code, shift, scale, branch, gate, eps, None, fp8)
-    if not is_fused:
-        residual, out = modulated_norm_ref(x, shift, scale, branch, gate, eps)
-        return residual, to_fp8_ref(out) if fp8 else out
-
-    (shift, scale, *gates), rows = _as_table(x.shape, shift, scale, *([] if gate is None else [gate]))
-    grouped, code_repeat = (len(shift), rows, width), 1
-    if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
-        (code,), code_repeat = _as_table(x.shape[-max(code.ndim, 1) :], code)
-    out, *rest = _forward(
-        x.reshape(grouped), shift, scale, None if branch is None else branch.reshape(grouped),
-        gates[0] if gates else None, eps, FP8 if fp8 else compute_dtype(x), code, code_repeat, chosen,
-    )  # fmt: skip
-    normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
-    return rest[0].view(x.shape) if rest else x, normed
+    if chosen == "native" and native.is_too_small(x.numel(), MIN_VALUES_TO_TRAIN, *tensors):
+        chosen = "torch"
+    if code is not None and (chosen == "torch" or is_training(*tensors) or code.dtype != x.dtype):
+        return "torch", _after_adding_code
+    return chosen, _unfused if chosen == "torch" else partial(_fused, chosen)
 
 
 def modulated_norm(
@@ -189,7 +236,7 @@ def modulated_norm(
     positions. The residual has the dtype of `x + code`; under autocast the second result has autocast's dtype, ready
     for the linear layer that follows.
     """
-    return _apply(x, shift, scale, branch, gate, eps, code, fp8=False)
+    return _apply(x, shift, scale, branch, gate, eps, code, False)
 
 
 @torch.no_grad()
@@ -198,4 +245,4 @@ def modulated_norm_fp8(
     eps: float = 1e-6, *, code: Tensor | None = None,
 ) -> tuple[Tensor, Fp8Rows]:  # fmt: skip
     """`modulated_norm` with `to_fp8` of its second result in the same pass. It has no gradient."""
-    return _apply(x, shift, scale, branch, gate, eps, code, fp8=True)
+    return _apply(x, shift, scale, branch, gate, eps, code, True)

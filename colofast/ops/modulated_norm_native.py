@@ -18,7 +18,7 @@ def modulated_norm_fwd(
     code_repeat: int,
 ) -> list[Tensor]:
     out, residual = torch.empty_like(x), None if branch is None and code is None else torch.empty_like(x)
-    native.run("modulated_norm_forward", x, shift, scale, branch, gate, code, code_repeat, eps, out, residual)
+    native.run("modulated_norm_forward", x, shift, scale, branch, gate, code, code_repeat, eps, into=[out, residual])
     return [out] if residual is None else [out, residual]
 
 
@@ -33,5 +33,5 @@ def modulated_norm_bwd(
 ) -> list[Tensor]:
     dx, dbranch = torch.empty_like(residual), None if branch is None else torch.empty_like(branch)
     sums = scale.new_empty((2 if branch is None else 3, *scale.shape))
-    native.run("modulated_norm_backward", dout, dresidual, residual, scale, branch, gate, eps, dx, sums, dbranch)
+    native.run("modulated_norm_backward", dout, dresidual, residual, scale, branch, gate, eps, into=[dx, sums, dbranch])
     return [dx, sums] if dbranch is None else [dx, sums, dbranch]

@@ -1,6 +1,9 @@
 """The way into `colofast._C`, the C++ kernels for a CPU."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
-from colofast.ops.backend import PLAIN_TENSORS, current_backend
+from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training
 
 try:
     _C: Any = import_module("colofast._C")
@@ -30,10 +33,31 @@ INSTRUCTION_SET: str | None = _C and _instruction_set()
 """The kernels in use: "avx512", "avx2" or "portable". None where they are absent, and `MISSING` then says why."""
 
 
-def run(kernel: str, *arguments: Any) -> None:
-    """Runs one of `csrc/bindings/module.cpp`'s functions on torch's threads. It fills tensors that it is given."""
-    capsules = [to_dlpack(x) if isinstance(x, Tensor) else x for x in arguments]
-    getattr(_C, kernel)((INSTRUCTION_SET, torch.get_num_threads()), *capsules)
+Call = tuple[str, Sequence[Any], Sequence[Tensor | None]]  # the arguments of `run`
+_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
+
+
+def call(kernel: str, values: Sequence[Any]) -> None:
+    getattr(_C, kernel)((INSTRUCTION_SET, torch.get_num_threads()), *values)
+
+
+def run(kernel: str, *inputs: Any, into: Sequence[Tensor | None]) -> None:
+    """Runs one of `csrc/bindings/module.cpp`'s functions on torch's threads. It fills the fresh tensors in `into`."""
+    if (calls := _recorded.get()) is not None:
+        calls.append((kernel, inputs, into))
+    else:
+        call(kernel, [to_dlpack(x) if isinstance(x, Tensor) else x for x in (*inputs, *into)])
+
+
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    """Within this block, `run` only lists its calls."""
+    calls: list[Call] = []
+    token = _recorded.set(calls)
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
 
 
 def transform_obstacle() -> str | None:
@@ -62,3 +86,8 @@ def obstacle(*tensors: Tensor | None) -> str | None:
 def is_preferred(*tensors: Tensor | None) -> bool:
     """Whether a model should lay out its work for the C++ kernels."""
     return current_backend() in ("auto", "native") and obstacle(*tensors) is None
+
+
+def is_too_small(work: int, least_to_train: int, *tensors: Tensor | None) -> bool:
+    """Whether `auto` should leave this to torch: it is empty, or a backward pass in Python would outlast the work."""
+    return work == 0 or (current_backend() != "native" and is_training(*tensors) and work < least_to_train)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, dense, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, cast, check_alike, choose, compute_dtype, dense, triton_obstacle
+from colofast.ops.plans import Plan, planned
 
 if HAS_TRITON:
     from colofast.kernels.rms_norm import rms_norm_bwd, rms_norm_fwd
@@ -18,10 +19,10 @@ def rms_norm_ref(
     x: Tensor, weight: Tensor, branch: Tensor | None = None, dropout: float = 0.0, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
     if branch is not None:
-        x = (x + (F.dropout(branch, dropout) if dropout else branch)).to(x.dtype)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
-    return x, (normed * weight).to(compute_dtype(x))
+        x = cast(x + (F.dropout(branch, dropout) if dropout else branch), x.dtype)
+    wide = cast(x, torch.promote_types(x.dtype, torch.float32))
+    normed = cast(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps), x.dtype)
+    return x, cast(normed * weight, compute_dtype(x))
 
 
 @torch.library.custom_op("colofast::rms_norm", mutates_args=())
@@ -71,14 +72,17 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def rms_norm(
-    x: Tensor, weight: Tensor, branch: Tensor | None = None, dropout: float = 0.0, eps: float = 1e-5
-) -> tuple[Tensor, Tensor]:
-    """`residual = x + dropout(branch)` and `RMSNorm(residual) * weight`, in one pass.
+def _fused(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps: float) -> tuple[Tensor, Tensor]:
+    width = x.shape[-1]
+    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
+    seed = torch.randint(2**62, (1,), device=x.device) if dropout and branch is not None else None
+    flat_branch = None if branch is None else branch.reshape(-1, width)
+    out, *residual = _forward(x.reshape(-1, width), weight, flat_branch, seed, float(dropout), eps, compute_dtype(x))
+    return residual[0].view(x.shape) if residual else x, out.view(x.shape)
 
-    `x` and `branch` are (..., width); without a branch the residual is `x`. The residual keeps the dtype of `x`; under
-    autocast the second result has autocast's dtype, ready for the linear layer that follows.
-    """
+
+@planned
+def _apply(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps: float) -> Plan:
     if x.ndim == 0 or x.shape[-1] == 0 or not x.is_floating_point() or weight.shape != x.shape[-1:]:
         raise ValueError(
             f"x must be floating point and shaped (..., width), and weight (width,), "
@@ -93,11 +97,16 @@ def rms_norm(
     obstacle = triton_obstacle(x) or triton_obstacle(weight) or (None if branch is None else triton_obstacle(branch))
     if width > MAX_WIDTH:
         obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    if choose("rms_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "torch":
-        return rms_norm_ref(x, weight, branch, dropout, eps)
+    chosen = choose("rms_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
+    return chosen, rms_norm_ref if chosen == "torch" else _fused
 
-    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
-    seed = torch.randint(2**62, (1,), device=x.device) if dropout and branch is not None else None
-    flat_branch = None if branch is None else branch.reshape(-1, width)
-    out, *residual = _forward(x.reshape(-1, width), weight, flat_branch, seed, float(dropout), eps, compute_dtype(x))
-    return residual[0].view(x.shape) if residual else x, out.view(x.shape)
+
+def rms_norm(
+    x: Tensor, weight: Tensor, branch: Tensor | None = None, dropout: float = 0.0, eps: float = 1e-5
+) -> tuple[Tensor, Tensor]:
+    """`residual = x + dropout(branch)` and `RMSNorm(residual) * weight`, in one pass.
+
+    `x` and `branch` are (..., width); without a branch the residual is `x`. The residual keeps the dtype of `x`; under
+    autocast the second result has autocast's dtype, ready for the linear layer that follows.
+    """
+    return _apply(x, weight, branch, dropout, eps)

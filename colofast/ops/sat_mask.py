@@ -96,21 +96,23 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 _apply.register_autograd(_gradients, setup_context=_save)
 
 
-@kernel_op("sat_scores_native")
-def _native_scores(x: Tensor, segment: int, released: bool) -> Tensor:
-    scores = _empty_scores(x, segment, released)
-    native.run("sat_scores", dense_rows(x), segment, scores)
-    return scores
+@kernel_op("sat_rates_native")
+def _native_rates(x: Tensor, segment: int, p_max: float, released: bool) -> Tensor:
+    rates = _empty_rates(x, segment, p_max, released)
+    native.run("sat_rates", dense_rows(x), segment, p_max, released, into=[rates])
+    return rates
 
 
-def _empty_scores(x: Tensor, segment: int, released: bool) -> Tensor:
-    return x.new_empty((x.shape[0], x.shape[1] // segment, x.shape[2] if released else 1))
+def _empty_rates(x: Tensor, segment: int, p_max: float, released: bool) -> Tensor:
+    clips, length, channels = x.shape
+    return x.new_empty((clips, length // segment, channels if released else 1))
 
 
 @kernel_op("sat_keep_native")
 def _native_keep(x: Tensor, rates: Tensor, draws: Tensor, segment: int) -> Tensor:
-    y = x.new_empty(x.shape)
-    native.run("sat_keep", dense_rows(x), dense_rows(rates), dense_rows(draws).expand(x.shape[0], -1, -1), segment, y)
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    draws = draws if draws.ndim == 3 else draws.expand(x.shape)
+    native.run("sat_keep", dense_rows(x), dense_rows(rates), dense_rows(draws), segment, into=[y])
     return y
 
 
@@ -126,13 +128,9 @@ def _native_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return _native_keep(grad, rates, draws, ctx.segment), None, None, None
 
 
-_native_scores.register_fake(_empty_scores)
+_native_rates.register_fake(_empty_rates)
 _native_keep.register_fake(lambda x, *_: x.new_empty(x.shape))
 _native_keep.register_autograd(_native_gradients, setup_context=_native_save)
-
-
-def _native_rates(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
-    return _segment_rates(_native_scores(x.detach(), segment, rule == "released"), p_max, rule)
 
 
 def check_sat_settings(segment: int, p_max: float, rule: str) -> None:
@@ -168,7 +166,7 @@ def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "p
     if chosen == "torch":
         return sat_rates_ref(x, segment, p_max, rule)
     if chosen == "native":
-        return _token_rates(_native_rates(x, segment, p_max, rule), x.shape[1], segment)
+        return _token_rates(_native_rates(x.detach(), segment, p_max, rule == "released"), x.shape[1], segment)
     return _apply(x.detach(), _scores(x.detach(), segment, rule == "released"), None, segment, p_max)
 
 
@@ -185,7 +183,8 @@ def sat_mask(
     if chosen == "torch":
         return sat_mask_ref(x, segment, p_max, rule, generator)
     if chosen == "native":
-        return _native_keep(x, _native_rates(x, segment, p_max, rule), _draws(x, rule, generator), segment)
+        rates = _native_rates(x.detach(), segment, p_max, rule == "released")
+        return _native_keep(x, rates, _draws(x, rule, generator), segment)
     # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
     seed = torch.randint(2**62, (1,), **_drawn_by(generator, x)).to(x.device)
     return _apply(x, _scores(x.detach(), segment, rule == "released"), seed, segment, p_max)

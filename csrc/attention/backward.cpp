@@ -66,15 +66,18 @@ class Backward {
 
     for_pieces({0, length_}, kKeys, [&](Range keys, int64_t block) {
       const int64_t offset = keys.start * stride_;
-      ahead_.multiply(scoring(keys_ + offset, stride_, dim_, query_panel_, queries.size, weights_), keys.size, queries.size);
-      ahead_.multiply(scoring(values_ + offset, stride_, dim_, dout_panel_, queries.size, dscores_), keys.size, queries.size);
+      ahead_.multiply(scoring(keys_ + offset, stride_, dim_, query_panel_, queries.size, weights_), keys.size,
+                      queries.size);
+      ahead_.multiply(scoring(values_ + offset, stride_, dim_, dout_panel_, queries.size, dscores_), keys.size,
+                      queries.size);
       for (int64_t v = 0; v < vectors; ++v) {
         for (int64_t n = v; n < keys.size * vectors; n += vectors) {
           weights_[n] = exponential((weights_[n] - largest[v]) * scale) * share[v];
           dscores_[n] = weights_[n] * (dscores_[n] - expected[v]) * scale;
         }
       }
-      ahead_.multiply(mixing(keys_ + offset, stride_, keys.size, dscores_, queries.size, dquery_panel_, block > 0), dim_, queries.size);
+      ahead_.multiply(mixing(keys_ + offset, stride_, keys.size, dscores_, queries.size, dquery_panel_, block > 0),
+                      dim_, queries.size);
       add_to_keys(weights_, keys.size, queries, dout_rows_, dvalues_ + offset);
       add_to_keys(dscores_, keys.size, queries, query_rows_, dkeys_ + offset);
     });
@@ -86,9 +89,9 @@ class Backward {
   // sums[key] += sum over queries of factors[key][query] * rows[query]
   void add_to_keys(Vec* factors, int64_t keys, Range queries, const float* rows, float* sums) {
     for_pieces({0, dim_}, kPanel, [&](Range some, int64_t) {
-      ahead_.multiply({floats(factors), round_up(queries.size, kLanes), 1, rows + some.start, stride_, sums + some.start, stride_,
-                queries.size, queries.start > 0},
-               keys, some.size);
+      ahead_.multiply({floats(factors), round_up(queries.size, kLanes), 1, rows + some.start, stride_,
+                       sums + some.start, stride_, queries.size, queries.start > 0},
+                      keys, some.size);
     });
   }
 
@@ -115,9 +118,9 @@ class Backward {
   const Attention& given_;
   const Split runs_;
   const int64_t length_, dim_, stride_;
-  Buffer<float> keys_, values_, dkeys_, dvalues_;          // (key, dim)
-  Buffer<float> query_rows_, dout_rows_;                   // (query, dim)
-  Buffer<Vec> query_panel_, dout_panel_, dquery_panel_;  // (dim, vector)
+  Buffer<float> keys_, values_, dkeys_, dvalues_;                        // (key, dim)
+  Buffer<float> query_rows_, dout_rows_;                                 // (query, dim)
+  Buffer<Vec> query_panel_, dout_panel_, dquery_panel_;                  // (dim, vector)
   Vec weights_[kKeys * kPanelVectors], dscores_[kKeys * kPanelVectors];  // (key, vector)
   Lookahead ahead_;
 };

@@ -100,9 +100,9 @@ class Forward {
   const Attention& job_;
   const Split queries_, runs_;
   const int64_t dim_, stride_;
-  Buffer<float> keys_, values_;             // (key, dim)
+  Buffer<float> keys_, values_;            // (key, dim)
   Buffer<Vec> query_panels_, out_panels_;  // (panel, dim, vector)
-  Vec scores_[kKeys * kPanelVectors];       // (key, vector)
+  Vec scores_[kKeys * kPanelVectors];      // (key, vector)
   Vec largest_[kMaxQueries / kLanes], sums_[kMaxQueries / kLanes];
   Lookahead ahead_;
 };

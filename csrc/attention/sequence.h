@@ -27,9 +27,8 @@ struct Sequence {
   void copy_rows(const View<5>& x, Range rows, float* target, int64_t stride) const {
     const float* source = row(x, rows.start);
     const int64_t step = x.stride[1];
-    for_blocks(rows.size, [&](int64_t n, int64_t d, auto count) INLINED {
-      store(target + n * stride + d, load(source + n * step + d, count));
-    });
+    for_blocks(rows.size, [&](int64_t n, int64_t d, auto count)
+                              INLINED { store(target + n * stride + d, load(source + n * step + d, count)); });
   }
 
   // The same for v + lam * embed.
@@ -43,7 +42,8 @@ struct Sequence {
     });
   }
 
-  // Calls body(row, offset, count) for every vector. Four at a time, since a loop over one short row is mostly overhead.
+  // Calls body(row, offset, count) for every vector. Four at a time, since a loop over one short row is mostly
+  // overhead.
   template <class Body>
   INLINE void for_blocks(int64_t rows, Body&& body) const {
     constexpr std::integral_constant<int64_t, kLanes> kWhole;
@@ -76,7 +76,8 @@ class Lookahead {
     for (const View<5>* x : tensors) {
       if (!*x) continue;
       const float* first = next.row(*x, 0);
-      for (int64_t n = 0, length = next.length, step = x->stride[1]; n < length; ++n) rows_[count_ + n] = first + n * step;
+      for (int64_t n = 0, length = next.length, step = x->stride[1]; n < length; ++n)
+        rows_[count_ + n] = first + n * step;
       count_ += next.length;
     }
     each_turn_ = ceil_div(count_, turns);
@@ -101,7 +102,9 @@ class Lookahead {
   }
 
   // How many turns the products of a panel of queries take, for one row of each.
-  static int64_t turns(int64_t length, int64_t rows) { return ceil_div(length, kPanel) * ceil_div(rows, block_rows(length)); }
+  static int64_t turns(int64_t length, int64_t rows) {
+    return ceil_div(length, kPanel) * ceil_div(rows, block_rows(length));
+  }
 
  private:
   static constexpr int kMaxTensors = 10;

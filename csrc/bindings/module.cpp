@@ -40,7 +40,8 @@ template <class Job>
 void run(const Processor& processor, const Job& job) {
   static const auto sets = supported_sets();
   const auto found = std::find_if(sets.begin(), sets.end(), [&](auto& set) { return set.first == processor.first; });
-  if (found == sets.end()) refuse("the instruction set is {!r}; this processor runs {}", processor.first, supported_names());
+  if (found == sets.end())
+    refuse("the instruction set is {!r}; this processor runs {}", processor.first, supported_names());
   const int threads = std::max(processor.second, 1);
   py::gil_scoped_release release;
 #ifdef __x86_64__
@@ -135,7 +136,8 @@ void group_norm_backward(const Processor& processor, View<3> x, View<3> statisti
 Resampling checked_geometry(const View<4>& x, const View<4>& y, int64_t rows, int64_t columns, double factor) {
   const bool is_square = rows == 3 && columns == 3, is_column = (rows == 1 || rows == 3) && columns == 1;
   if (!(factor == 1 ? is_square || is_column : is_square && (factor == 2 || factor == 0.5))) {
-    refuse("the kernel is {}x{} and the factor {}; pass 3x3 with 0.5, 1 or 2, or else 3x1 or 1x1 with 1", rows, columns, factor);
+    refuse("the kernel is {}x{} and the factor {}; pass 3x3 with 0.5, 1 or 2, or else 3x1 or 1x1 with 1", rows, columns,
+           factor);
   }
   expect("x", x, x.size);
   expect("the result", y, {x.size[0], int64_t(x.size[1] * factor), int64_t(x.size[2] * factor), y.size[3]});
@@ -215,19 +217,18 @@ void modulated_norm_backward(const Processor& processor, View<3> dout, View<3> d
   run(processor, ModulatedNormBackward{residual, branch, dout, dresidual, dx, dbranch, scale, gate, sums, eps});
 }
 
-void check_segments(const View<3>& x, const char* name, const View<3>& for_each, int64_t segment) {
+void check_segments(const View<3>& x, const View<3>& rates, int64_t segment, bool has_channels) {
   if (segment < 1) refuse("segment is {}; pass 1 or more", segment);
-  expect("x", x, x.size);
-  expect(name, for_each, {x.size[0], x.size[1] / segment, for_each.size[2] == 1 ? 1 : x.size[2]});
+  expect("x", x, x.size), expect("rates", rates, {x.size[0], x.size[1] / segment, has_channels ? x.size[2] : 1});
 }
 
-void sat_scores(const Processor& processor, View<3> x, int64_t segment, View<3> scores) {
-  check_segments(x, "scores", scores, segment);
-  run(processor, SatScores{x, scores, segment});
+void sat_rates(const Processor& processor, View<3> x, int64_t segment, float p_max, bool is_released, View<3> rates) {
+  check_segments(x, rates, segment, is_released);
+  run(processor, SatRates{x, rates, segment, p_max, is_released});
 }
 
 void sat_keep(const Processor& processor, View<3> x, View<3> rates, View<3> draws, int64_t segment, View<3> y) {
-  check_segments(x, "rates", rates, segment);
+  check_segments(x, rates, segment, rates.size[2] > 1);
   expect("draws", draws, {x.size[0], x.size[1], rates.size[2]}), expect("y", y, x.size);
   prefer_huge_pages_for(y);
   run(processor, SatKeep{x, y, rates, draws, segment});
@@ -248,5 +249,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("conv_forward", conv_forward).def("conv_weight_gradient", conv_weight_gradient);
   module.def("attention_forward", attention_forward).def("attention_backward", attention_backward);
   module.def("modulated_norm_forward", modulated_norm_forward).def("modulated_norm_backward", modulated_norm_backward);
-  module.def("sat_scores", sat_scores).def("sat_keep", sat_keep);
+  module.def("sat_rates", sat_rates).def("sat_keep", sat_keep);
 }

@@ -33,9 +33,9 @@ struct Filters {
         Vec gathered[kInputsAtOnce * kTaps];
         gather(weight, some, lanes, gathered);
         for (const Vec* taps = gathered; taps < gathered + some.size * kTaps; taps += kTaps, target += kPanel) {
-          apply<Y::filter, X::filter>(
-              [&](int i, int j) INLINED { return taps[i * X::filter.columns + j]; },
-              [&](int i, int j, Vec value) INLINED { store(target + (i * X::filter.rows + j) * step, value); });
+          apply<Y::filter, X::filter>([&](int i, int j) INLINED { return taps[i * X::filter.columns + j]; },
+                                      [&](int i, int j, Vec value)
+                                          INLINED { store(target + (i * X::filter.rows + j) * step, value); });
         }
       });
     });
@@ -48,7 +48,9 @@ struct Filters {
   static void gather(const View<4>& weight, Range inputs, Range outputs, Vec* target) {
     const auto& stride = weight.stride;
     const float* corner = weight.at(outputs.start, inputs.start);
-    const auto offset = [&](int tap) { return tap / X::filter.columns * stride[2] + tap % X::filter.columns * stride[3]; };
+    const auto offset = [&](int tap) {
+      return tap / X::filter.columns * stride[2] + tap % X::filter.columns * stride[3];
+    };
     bool is_contiguous = stride[1] == kTaps;
     for (int tap = 0; tap < kTaps; ++tap) is_contiguous &= offset(tap) == tap;
     if (is_contiguous) return load_columns(corner, stride[0], outputs.size, inputs.size * kTaps, target);

@@ -101,9 +101,8 @@ class Convolution {
       const float* added = residual ? residual.at(place.sample, top, left) + outputs.start : nullptr;
       for_vectors(outputs.size, [&](int64_t output, auto count) INLINED {
         const Vec bias = biases ? load(biases.at(place.sample) + outputs.start + output, count) : Vec{};
-        const auto read = [&](int i, int j) INLINED {
-          return load(products + (i * X::result.columns + j) * kBlockOutputs + output);
-        };
+        const auto read = [&](int i, int j)
+                              INLINED { return load(products + (i * X::result.columns + j) * kBlockOutputs + output); };
         apply<Y::result, X::result>(read, [&](int i, int j, Vec value) INLINED {
           if (i >= height || j >= width) return;
           value += bias;

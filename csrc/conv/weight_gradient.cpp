@@ -73,9 +73,8 @@ class WeightGradient {
       for (int64_t input = 0; input < inputs.size; input += kLanes) {
         apply<Adjoint<Y>::filter, Adjoint<X>::filter>(
             [&](int i, int j) INLINED { return load(sums_.at(i * X::filter.rows + j, output) + input); },
-            [&](int i, int j, Vec value) INLINED {
-              store(taps + (i * X::filter.columns + j) * channels + input, value, inputs.size - input);
-            });
+            [&](int i, int j, Vec value)
+                INLINED { store(taps + (i * X::filter.columns + j) * channels + input, value, inputs.size - input); });
       }
     }
   }

@@ -96,7 +96,8 @@ struct ThreeTapsAfterDoubling {
 };
 
 struct ThreeTapsBeforeHalving {
-  static constexpr Matrix filter = ThreeTapsAfterDoubling::filter, result = ThreeTapsAfterDoubling::result.paired_rows(0);
+  static constexpr Matrix filter = ThreeTapsAfterDoubling::filter,
+                          result = ThreeTapsAfterDoubling::result.paired_rows(0);
   static constexpr Window data{kWithMinusOne.data.without_row(0), 4, 1};
 };
 

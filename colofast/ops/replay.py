@@ -25,7 +25,7 @@ def _storage(x: Tensor) -> int:
 
 def _layout(x: Tensor) -> bytes:
     """As `csrc/bindings/views.h` reads it."""
-    return array("q", (x.storage_offset() * x.itemsize, *x.shape, *x.stride())).tobytes()
+    return array("q", (int(x.storage_offset()) * x.itemsize, *x.shape, *x.stride())).tobytes()
 
 
 def replay_of(work: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any] | None:

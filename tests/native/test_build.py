@@ -46,7 +46,9 @@ def extensions(wheel):
 
 def test_sdist_holds_the_cpp_sources(unpacked):
     assert (unpacked / "CMakeLists.txt").is_file()
-    assert {path.name for path in (unpacked / "csrc").iterdir()} >= {path.name for path in ROOT.glob("csrc/[!.]*")}
+    sources = [path.relative_to(ROOT) for path in ROOT.glob("csrc/**/[!.]*.*")]
+    assert sources
+    assert [path for path in sources if not (unpacked / path).is_file()] == []
 
 
 def test_wheel_builds_without_a_compiler(unpacked):

@@ -1,0 +1,87 @@
+"""A call that follows a remembered plan gives what a first call would."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import colofast
+from colofast import ops
+from colofast.ops import plans
+from colofast.ops.replay import replay_of
+
+pytest.importorskip("colofast._C")
+
+
+def assert_right(op, *inputs, **options):
+    found = op(*inputs, **options)
+    with colofast.backend("torch"):
+        torch.testing.assert_close(found, op(*inputs, **options), rtol=1e-4, atol=1e-4)
+    return found
+
+
+def test_new_values_and_results_that_stay():
+    calls = [(torch.randn(2, 5, 16), *torch.randn(2, 2, 1, 16)) for _ in range(3)]
+    results = [assert_right(ops.modulated_norm, *inputs) for inputs in calls]
+    for (residual, y), (x, shift, scale) in zip(results, calls, strict=True):
+        assert residual is x
+        torch.testing.assert_close(y, F.layer_norm(x, (16,), eps=1e-6) * (1 + scale) + shift)
+
+
+def test_arguments_that_were_one_tensor_may_differ_later():
+    q, k, v = torch.randn(3, 1, 6, 2, 8)
+    for inputs in (q, q, q), (q, k, v), (v, k, k):
+        assert_right(ops.value_embed_attention, *inputs)
+
+
+def test_strides_and_settings_are_part_of_the_signature():
+    x, (weight, bias) = torch.randn(2, 6, 6, 6), torch.randn(2, 6)
+    for images in x.permute(0, 3, 1, 2), x.permute(0, 3, 2, 1), x:
+        for groups, eps in (2, 1e-5), (3, 1e-5), (3, 1.0):
+            assert_right(ops.group_norm_silu, images, groups, weight, bias, eps)
+    with pytest.raises(ValueError, match="num_groups"):
+        ops.group_norm_silu(x, 3.0, weight, bias, 1.0)
+
+
+def test_gradients_and_autocast_after_inference():
+    x, weight = torch.randn(1, 9, 9, 4).permute(0, 3, 1, 2), torch.randn(4, 4, 3, 3)
+    with torch.inference_mode():
+        ops.fused_conv(x, weight)
+    assert not ops.fused_conv(x, weight).is_inference()
+    with torch.autocast("cpu"):
+        assert ops.fused_conv(x, weight).dtype == torch.bfloat16
+    weight.requires_grad_()
+    with torch.no_grad():
+        assert not ops.fused_conv(x, weight).requires_grad
+    assert ops.fused_conv(x, weight).requires_grad
+
+
+def test_a_plan_keeps_no_tensor_and_draws_no_number():
+    x, state = torch.randn(3, 7, 2, 24), torch.get_rng_state()
+    held = weakref.ref(x)
+    ops.value_embed_attention(x, x, x)
+    del x
+    gc.collect()
+    assert held() is None
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_only_views_are_replayed():
+    def attend(x):
+        return ops.attention_kernels.attend([x.unsqueeze(2)] * 3, None, None, "native").squeeze(2)
+
+    x = torch.randn(1, 6, 2, 8)
+    assert torch.equal(replay_of(attend, [torch.zeros_like(x)])(x), attend(x))
+    assert replay_of(lambda x: attend(2 * x), [x]) is None
+    assert replay_of(lambda x: 2 * attend(x), [x]) is None
+    assert replay_of(lambda x: attend(x)[:, 1:], [x]) is None
+
+
+def test_plans_are_made_once_and_their_number_is_bounded(monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
+    made = []
+    op = plans.planned(lambda x: (made.append(len(x)), ("torch", torch.sum))[1])
+    assert [op(torch.ones(n)).item() for n in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
+    assert made == [1, 2, 3, 1]

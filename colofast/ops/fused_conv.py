@@ -34,8 +34,6 @@ def fused_conv_ref(
         x = group_norm_silu(x, groups, norm_weight, norm_bias, eps)
     if upsample:
         x = F.interpolate(x, scale_factor=2.0, mode="nearest")
-    if not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)):
-        weight = weight.contiguous()  # torch's backward pass fails on some other strides
     per_sample = bias is not None and bias.ndim == 2
     y = F.conv2d(x, weight, None if per_sample else bias, padding=(weight.shape[2] // 2, weight.shape[3] // 2))
     if bias is not None and per_sample:

@@ -16,7 +16,8 @@ EXTREMES = [torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-44, 0.0]
 
 def main(path, seeds):
     spec = importlib.util.spec_from_file_location("colofast._C", path)
-    sys.modules["colofast._C"] = importlib.util.module_from_spec(spec)
+    sys.modules["colofast._C"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
 
     import colofast
     from colofast.ops import native
@@ -36,8 +37,9 @@ def main(path, seeds):
         for x in inputs:
             if x is not None and seed % 2:
                 x[tuple(map(rng.randrange, x.shape))] = rng.choice(EXTREMES)
-        for native.INSTRUCTION_SET in native._C.INSTRUCTION_SETS:
-            print(maker.__name__, seed, native.INSTRUCTION_SET, flush=True)
+        for instruction_set in native._C.INSTRUCTION_SETS:
+            native.INSTRUCTION_SET = instruction_set
+            print(maker.__name__, seed, instruction_set, flush=True)
             with colofast.backend("native"):
                 op(*inputs)
                 checks.outputs_and_gradients(op, inputs)

@@ -22,8 +22,10 @@ def assert_accurate(op, inputs):
     with colofast.backend("native"), checks.poisoned():
         ours = checks.outputs_and_gradients(op, inputs)
         inferred = checks.as_tuple(op(*inputs))
+    # torch's own convolution fails backward on some strides.
+    copies = [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in inputs]
     with colofast.backend("torch"):
-        plain, exact = (checks.outputs_and_gradients(op, inputs, dtype) for dtype in (torch.float32, torch.float64))
+        plain, exact = (checks.outputs_and_gradients(op, copies, dtype) for dtype in (torch.float32, torch.float64))
     for found, part, factor in (ours[0], 0, 2), (inferred, 0, 2), (ours[1], 1, 3):
         for index, results in enumerate(zip(found, plain[part], exact[part], strict=True)):
             if not checks.relative_error(results[0], results[2]) <= floor:

@@ -27,7 +27,7 @@ pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp)
 function(add_kernels name)
   add_library(${name} OBJECT
     csrc/attention/backward.cpp csrc/attention/forward.cpp csrc/conv/forward.cpp csrc/conv/weight_gradient.cpp
-    csrc/group_norm.cpp csrc/kan/kan.cpp csrc/modulated_norm.cpp csrc/sat_mask.cpp)
+    csrc/group_norm.cpp csrc/kan/kan.cpp csrc/modulated_norm.cpp csrc/sat_mask.cpp csrc/transpose.cpp)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_link_libraries(_C PRIVATE ${name})

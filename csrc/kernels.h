@@ -153,6 +153,10 @@ struct SatKeep {
   int64_t segment;
 };
 
+struct Transpose {
+  View<3> x, y;  // (N, C, pixels) and (N, pixels, C)
+};
+
 enum class InstructionSet { portable, avx2, avx512 };
 
 // Each kernel's source is compiled once for each instruction set. No result depends on `threads`.
@@ -171,6 +175,7 @@ struct Kernels {
   static void run(const ModulatedNormBackward&, int threads);
   static void run(const SatRates&, int threads);
   static void run(const SatKeep&, int threads);
+  static void run(const Transpose&, int threads);
 };
 
 }  // namespace colofast

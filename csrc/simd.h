@@ -81,9 +81,13 @@ INLINE void store(float* target, Vec values, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(target, values);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   _mm512_mask_storeu_ps(target, (1 << count) - 1, values);
-#else
-  const Vec copy = values;  // keeps `values` in a register on the other path
-  std::memcpy(target, &copy, count * sizeof(float));
+#else  // AVX2's masked store is slow on AMD, and so is a call of memcpy
+  float copy[kLanes];
+  store(copy, values);
+  const float* source = copy;
+  UNROLL for (int part = kLanes / 2; part > 0; part /= 2) {
+    if (count & part) std::memcpy(target, source, part * sizeof(float)), target += part, source += part;
+  }
 #endif
 }
 

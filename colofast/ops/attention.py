@@ -17,7 +17,7 @@ from colofast.ops.plans import Plan, planned
 
 FRAMES, TOKENS = "timestream_attention", "value_embed_attention"
 AXES = {FRAMES: ("batch", "frames", "patches"), TOKENS: ("batch", "tokens")}
-MIN_VALUES_TO_TRAIN = 2**12  # of one frame's attention; across frames the reference pays for copies at any size
+MIN_PRODUCTS_TO_TRAIN = 2**23  # across tokens; across frames the reference pays for copies at any size
 
 Inputs = tuple[list[Tensor], Tensor | None, Tensor | None]  # q, k and v, or one tensor that packs them; embed; lam
 
@@ -99,7 +99,8 @@ def _apply(q: Tensor, k: Any, v: Any, embed: Tensor | None, lam: Tensor | None, 
     if forced in attention_libraries.LIBRARIES:
         obstacles[forced] = attention_libraries.obstacle(forced, q)
     chosen = choose(op, obstacles, "triton" if q.is_cuda else "native")
-    if chosen == "native" and native.is_too_small(q.numel(), MIN_VALUES_TO_TRAIN if op == TOKENS else 0, *tensors):
+    least_to_train = MIN_PRODUCTS_TO_TRAIN if op == TOKENS else 0
+    if chosen == "native" and native.is_too_small(q.numel() * q.shape[1], least_to_train, *tensors):
         chosen = "torch"
     is_fused = chosen == "native" or (chosen == "triton" and (forced == "triton" or _prefers_fused(q)))
     attend: Callable[..., Tensor] = partial(_attend, chosen, is_fused)

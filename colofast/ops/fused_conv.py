@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import group_norm_silu_native, native
-from colofast.ops.backend import check_alike, choose, dense, dense_rows
+from colofast.ops.backend import check_alike, choose, current_backend, dense, dense_rows, is_training
 from colofast.ops.group_norm_silu import check_norm, group_norm_silu
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 from colofast.ops.plans import Plan, planned
@@ -16,7 +16,8 @@ Norm = tuple[int, Tensor, Tensor, float]
 """A GroupNorm, as `F.group_norm` takes it: the number of groups, weight, bias and eps."""
 
 KERNEL_SIZES = ((3, 3), (3, 1), (1, 1))
-MIN_PRODUCTS_TO_TRAIN = 2**20  # below this, oneDNN measures faster
+MIN_PRODUCTS_TO_TRAIN = 2**20
+MAX_REUSED_VALUES = 2**23  # a larger result is fresh memory, where the kernel gains by asking for huge pages
 
 
 def fused_conv_ref(
@@ -43,12 +44,21 @@ def fused_conv_ref(
 
 def _pixels(images: Tensor | None) -> Any:
     """(N, C, H, W) as contiguous (N, H, W, C), which is a view of channels-last images."""
-    return None if images is None else images.permute(0, 2, 3, 1).contiguous()
+    if images is None:
+        return None
+    pixels = images.permute(0, 2, 3, 1)
+    if pixels.is_contiguous() or not images.is_contiguous():
+        return pixels.contiguous()
+    return group_norm_silu_native.channels_last(pixels.flatten(1, 2)).view(pixels.shape)
+
+
+def _channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
 
 
 def _empty_images(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    _, channels, height, width = shape
-    return like.new_empty_strided(shape, (height * width * channels, 1, width * channels, channels))
+    return like.new_empty_strided(shape, _channels_last_strides(shape))
 
 
 def _result_shape(x: Tensor, weight: Tensor, upsample: bool) -> tuple[int, int, int, int]:
@@ -135,14 +145,21 @@ def _(dy: Tensor, x: Tensor, stats: Any, norm_weight: Any, norm_bias: Any, weigh
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, bias, norm_weight, norm_bias, _, ctx.groups, ctx.eps, ctx.upsample = inputs
     ctx.bias_axes = (2, 3) if bias is not None and bias.ndim == 2 else (0, 2, 3)
-    ctx.save_for_backward(x, output[1] if len(output) > 1 else None, norm_weight, norm_bias, weight)
+    ctx.x_shape, (for_x, for_weight, _, *for_norm) = x.shape, ctx.needs_input_grad[:5]
+    needs_x = for_weight or (norm_weight is not None and (for_x or any(for_norm)))
+    ctx.save_for_backward(
+        x if needs_x else None, output[1] if len(output) > 1 else None, norm_weight, norm_bias, weight
+    )
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    x, _, norm_weight, norm_bias, weight = saved = ctx.saved_tensors
+    x, stats, norm_weight, norm_bias, weight = ctx.saved_tensors
     for_x, for_weight, for_bias, *for_norm, for_residual = ctx.needs_input_grad[:6]
     dy, dx, dweight, dnorm = grads[0], None, None, [None, None]
+    if x is None:  # only its shape matters
+        x = dy.new_zeros(()).expand(ctx.x_shape).requires_grad_(for_x and needs_reference(grads))
+    saved = x, stats, norm_weight, norm_bias, weight
     if needs_reference(grads):
 
         def reference(x: Tensor, weight: Tensor, norm_weight: Tensor | None, norm_bias: Tensor) -> Tensor:
@@ -161,6 +178,24 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+
+
+def _torch_is_faster(x: Tensor, weight: Tensor, is_bare: bool, *others: Tensor | None) -> bool:
+    """By measurements with AVX2. `is_bare` says that there is no norm, residual or upsampling to fuse."""
+    (samples, channels, height, width), (outputs, _, rows, columns) = x.shape, weight.shape
+    layouts = (channels * rows * columns, rows * columns, columns, 1), _channels_last_strides(weight.shape)
+    if current_backend() == "native" or weight.stride() not in layouts:  # torch's backward pass fails on some others
+        return False
+    if native.is_too_small(x.numel() * outputs * rows * columns, MIN_PRODUCTS_TO_TRAIN, x, weight, *others):
+        return True
+    is_channels_last = x.is_contiguous(memory_format=torch.channels_last)
+    if samples == 1 and height * width <= 36 and weight.numel() >= 2**16:  # transforming the weights is all the work
+        return is_channels_last == weight.is_contiguous(memory_format=torch.channels_last)
+    if not (is_bare and is_channels_last and samples * outputs * height * width < MAX_REUSED_VALUES):
+        return False
+    if rows == 1:
+        return native.INSTRUCTION_SET != "avx512"
+    return channels <= 4 and outputs <= (16 if is_training(x, weight) else 128)  # most lanes would be empty
 
 
 @planned
@@ -193,9 +228,8 @@ def _apply(
 
     tensors = x, weight, bias, norm_weight, norm_bias, residual
     chosen = choose("fused_conv", {"native": native.obstacle(*tensors)}, "native")
-    if chosen == "torch" or native.is_too_small(
-        x.numel() * taps[0] * taps[2] * taps[3], MIN_PRODUCTS_TO_TRAIN, *tensors
-    ):
+    is_bare = norm_weight is None and residual is None and not upsample
+    if chosen == "torch" or not shape[0] or _torch_is_faster(x, weight, is_bare, *tensors[2:]):
         return "torch", fused_conv_ref
     return chosen, lambda *arguments: _forward(*arguments)[0]
 
@@ -225,8 +259,10 @@ def fused_conv(
     Example:
         >>> y = ops.fused_conv(x, conv.weight, conv.bias, norm=(32, gn.weight, gn.bias, gn.eps), residual=x)
     """
+    if upsample not in (False, True):
+        raise ValueError(f"upsample doubles each side, so it must be True or False, and got {upsample!r}")
     if norm is None:
         return _apply(x, weight, bias, None, None, residual, 0, 0.0, bool(upsample))
-    if len(norm) != 4 or norm[1] is None or norm[2] is None:
+    if not isinstance(norm, tuple | list) or len(norm) != 4 or norm[1] is None or norm[2] is None:
         raise ValueError("norm must be (num_groups, weight, bias, eps), with both tensors")
-    return _apply(x, weight, bias, norm[1], norm[2], residual, norm[0], norm[3], bool(upsample))
+    return _apply(x, weight, bias, norm[1], norm[2], residual, norm[0], float(norm[3]), bool(upsample))

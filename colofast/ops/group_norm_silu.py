@@ -54,11 +54,11 @@ def group_norm_silu_ref(
     return (F.silu(y, inplace=not y.requires_grad) if silu else y).to(x.dtype), total
 
 
-def _dense(x: Tensor | None) -> Any:
+def _dense(backend: str, x: Tensor | None) -> Any:
     """A vector, or (N, S, C) with any stride between samples, as the kernels take them."""
     if x is None or (x.ndim == 3 and x.stride()[1:] == (x.shape[2], 1)):
         return x
-    return x.contiguous()
+    return group_norm_silu_native.channels_last(x) if backend == "native" and x.ndim == 3 else x.contiguous()
 
 
 @kernel_op("group_norm_silu")
@@ -66,9 +66,8 @@ def _forward(
     x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
     groups: int, eps: float, silu: bool, backend: str,
 ) -> list[Tensor]:  # fmt: skip
-    return KERNELS[backend].group_norm_silu_fwd(
-        _dense(x), _dense(weight), _dense(bias), _dense(input_bias), _dense(residual), groups, eps, silu
-    )
+    tensors = (_dense(backend, tensor) for tensor in (x, weight, bias, input_bias, residual))
+    return KERNELS[backend].group_norm_silu_fwd(*tensors, groups, eps, silu)
 
 
 @_forward.register_fake
@@ -82,9 +81,8 @@ def _backward(
     dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
     groups: int, silu: bool, sum_dx: bool, backend: str,
 ) -> list[Tensor]:  # fmt: skip
-    return KERNELS[backend].group_norm_silu_bwd(
-        _dense(dy), _dense(dtotal), _dense(x), stats.contiguous(), _dense(weight), _dense(bias), groups, silu, sum_dx
-    )
+    tensors = (_dense(backend, tensor) for tensor in (dy, dtotal, x, stats.contiguous(), weight, bias))
+    return KERNELS[backend].group_norm_silu_bwd(*tensors, groups, silu, sum_dx)
 
 
 @_backward.register_fake
@@ -133,7 +131,7 @@ def check_norm(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: fl
     check_activations(x, None, weight=weight, bias=bias)
     shape = x.shape
     if not isinstance(num_groups, int) or num_groups < 1 or shape[1] % num_groups:
-        raise ValueError(f"num_groups must be a whole divisor of the {shape[1]} channels, and got {num_groups!r}")
+        raise ValueError(f"num_groups must be an int divisor of the {shape[1]} channels, and got {num_groups!r}")
     if 0 in shape[2:]:
         raise ValueError(f"x must have at least one pixel to take statistics over, and got {tuple(shape)}")
     if not eps >= 0:

@@ -1,13 +1,25 @@
 """`group_norm_silu` on a CPU, with the arguments and results of the Triton launchers. Activations are (N, S, C)."""
 
+from typing import Any
+
 from torch import Tensor
 
 from colofast.ops import native
+from colofast.ops.backend import dense_rows
 
 
 def per_sample(vector: Tensor | None, samples: int) -> Tensor | None:
     """(C,) or (N, C) as (N, C)."""
     return vector if vector is None or vector.ndim == 2 else vector.expand(samples, -1)
+
+
+def channels_last(x: Tensor | None) -> Any:
+    """An optional (N, S, C) with adjacent channels."""
+    if x is None or x.stride(2) == 1 or x.stride(1) != 1:
+        return dense_rows(x)
+    y = x.new_empty(x.shape)
+    native.run("transpose", x.transpose(1, 2), into=[y])
+    return y
 
 
 def statistics(

@@ -37,7 +37,12 @@ class KernelOp:
         self._differentiable = function.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or is_intercepted() or type(arguments[0]) not in PLAIN_TENSORS:
+        if (
+            torch.compiler.is_compiling()
+            or is_intercepted()
+            or type(arguments[0]) not in PLAIN_TENSORS
+            or _any_negated(arguments)
+        ):
             return self._operator(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return self._differentiable(*arguments)
@@ -46,6 +51,11 @@ class KernelOp:
 
 def kernel_op(name: str) -> Callable[[Callable[..., Any]], KernelOp]:
     return lambda function: KernelOp(name, function)
+
+
+def _any_negated(values: Sequence[Any]) -> bool:
+    """A view such as `z.conj().imag` holds its values with the other sign, until the dispatcher resolves it."""
+    return any(x.is_neg() if isinstance(x, Tensor) else isinstance(x, list) and _any_negated(x) for x in values)
 
 
 def is_intercepted() -> bool:

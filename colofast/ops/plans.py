@@ -25,7 +25,7 @@ def _signature(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
     parts: list[Any] = [current_backend(), torch.is_grad_enabled()]
     for x in arguments:
         kind = type(x)
-        if kind in PLAIN_TENSORS:
+        if kind in PLAIN_TENSORS and not x.is_neg():
             parts += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
         elif kind in _CONSTANTS:
             parts += kind, x

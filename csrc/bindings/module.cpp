@@ -234,6 +234,12 @@ void sat_keep(const Processor& processor, View<3> x, View<3> rates, View<3> draw
   run(processor, SatKeep{x, y, rates, draws, segment});
 }
 
+void transpose(const Processor& processor, View<3> x, View<3> y) {
+  expect("x", x, x.size), expect("y", y, {x.size[0], x.size[2], x.size[1]});
+  prefer_huge_pages_for(y);
+  run(processor, Transpose{x, y});
+}
+
 }  // namespace
 }  // namespace colofast
 
@@ -250,4 +256,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("attention_forward", attention_forward).def("attention_backward", attention_backward);
   module.def("modulated_norm_forward", modulated_norm_forward).def("modulated_norm_backward", modulated_norm_backward);
   module.def("sat_rates", sat_rates).def("sat_keep", sat_keep);
+  module.def("transpose", transpose);
 }

@@ -136,7 +136,7 @@ LARGE = {
     "conv-upsampled": lambda rng: conv(rng, 1, 3, 21, (41, 39), 19, upsample=True),
     "conv-over-frames": lambda rng: conv(rng, 1, 2, 34, (7, 300), 40, (3, 1)),
     "conv-over-two-frames": lambda rng: conv(rng, 2, 2, 34, (2, 300), 40, (3, 1)),
-    "conv-pointwise": lambda rng: conv(rng, 1, 0, 530, (30, 31), 70, (1, 1)),
+    "conv-pointwise": lambda rng: conv(rng, 1, 2, 530, (30, 31), 70, (1, 1)),
     "frames": lambda rng: attention(rng, (2, 17, 45), 3, 72),
     "tokens": lambda rng: attention(rng, (1, 600), 1, 24),
     "group_norm": lambda rng: group_norm(rng, 2, 4, 9, (60, 51)),

@@ -82,6 +82,17 @@ def test_a_value_that_is_not_finite_never_becomes_a_wrong_number(maker, fault, i
 
 
 @each_op
+def test_views_that_are_negated_lazily(maker):
+    op, inputs = generated(maker, 7)
+    with colofast.backend("native"):
+        expected = op(*inputs), checks.outputs_and_gradients(op, inputs)
+        negated = [x if x is None else x.neg_()._neg_view() for x in inputs]
+        torch.testing.assert_close(
+            (op(*negated), checks.outputs_and_gradients(op, negated)), expected, rtol=1e-4, atol=1e-4
+        )
+
+
+@each_op
 def test_backward_habits(maker):
     checks.check_backward_habits(*generated(maker, 2), "native")
 

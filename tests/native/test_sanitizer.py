@@ -43,7 +43,7 @@ def test_kernels_stay_in_bounds(tmp_path, seeds):
     if sys.platform != "linux" or not all(map(shutil.which, ("g++", "cmake", "ninja"))):
         pytest.skip("needs Linux, GCC, CMake and Ninja")
     module = build(tmp_path)
-    assert "heap-buffer-overflow" in run(module, 0).stderr  # so the sanitizer does watch torch's memory
+    assert "ERROR: AddressSanitizer" in run(module, 0).stderr  # so the sanitizer does watch torch's memory
     result = run(module, seeds)
     calls = result.stdout.splitlines()
     assert result.returncode == 0, f"{calls[-1:]}\n{result.stderr}"

@@ -34,12 +34,36 @@ def test_the_formula(backend, taps, upsample):
         ({"residual": torch.ones(1, 2, 5, 5), "upsample": True}, r"\(1, 2, 10, 10\)"),
         ({"norm": (3, torch.ones(4), torch.ones(4), 1e-5)}, "divisor"),
         ({"norm": (2, None, None, 1e-5)}, "both tensors"),
+        ({"norm": torch.nn.GroupNorm(2, 4)}, "norm must be"),
+        ({"upsample": 4}, "True or False"),
         ({"weight": torch.ones(2, 4, 3, 3, device="meta")}, "same device"),
     ],
 )
 def test_bad_input(changes, message):
     with pytest.raises(ValueError, match=message):
         ops.fused_conv(**{"x": torch.ones(1, 4, 5, 5), "weight": torch.ones(2, 4, 3, 3)} | changes)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_frozen_weight_does_not_keep_its_input(create_graph):
+    pytest.importorskip("colofast._C")
+    x, weight = torch.randn(2, 4, 5, 5, requires_grad=True), torch.randn(3, 4, 3, 3)
+    given = x.clone()
+    with colofast.backend("native"):
+        y = ops.fused_conv(given, weight)
+    given.zero_()  # autograd would refuse this if it had been saved
+    found = torch.autograd.grad(y.square().sum(), x, create_graph=create_graph)[0]
+    expected = torch.autograd.grad(F.conv2d(x, weight, padding=1).square().sum(), x)[0]
+    assert checks.relative_error(found, expected) < 1e-5
+
+
+def test_weights_whose_strides_torch_cannot_train():
+    pytest.importorskip("colofast._C")
+    weight = torch.randn(33, 3, 16, 1).permute(0, 2, 1, 3)
+    inputs = [torch.randn(1, 4, 4, 16).permute(0, 3, 1, 2), weight]
+    plain = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    found, expected = (checks.outputs_and_gradients(ops.fused_conv, each)[1] for each in (inputs, plain))
+    assert max(map(checks.relative_error, found, expected)) < 1e-5
 
 
 def test_other_dtypes_take_the_reference():

@@ -108,7 +108,8 @@ def test_a_cached_step_copies_nothing_and_leaves_no_separate_pass(device):
 def add_lora(unet, targets, dropout=0.0):
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, lora_dropout=dropout)
+    # At peft's default alpha, random adapters outweigh the model, and diffusers' own fp32 gradients are 6e-5 off.
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False, lora_dropout=dropout)
     peft.inject_adapter_in_model(config, unet)
 
 

@@ -65,7 +65,7 @@ class Broadcast:
         return None if self._closed else self.order
 
     async def add(self, window: Window) -> None:
-        self._playback.add(window)
+        self._playback.add(window, time.monotonic())
         self._rate = self._meter.add(len(window.frames), time.monotonic())
         self.notify()
 

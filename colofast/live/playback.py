@@ -33,14 +33,16 @@ class Playback:
     def __len__(self) -> int:
         return len(self._queue)
 
-    def add(self, window: Window) -> None:
+    def add(self, window: Window, now: float) -> None:
         self._queue.extend((window, index) for index in range(len(window.frames)))
         self._window_seconds = window.seconds
-        self._interval = _SPREAD * window.seconds / len(self._queue)
+        # The part of an interval that has passed counts, or short windows would swing between two paces.
+        passed = min(now - self._shown_at, self._interval)
+        self._interval = (_SPREAD * window.seconds + passed) / len(self._queue)
 
     def wants_window(self, fps: float) -> bool:
         """Making one sooner would only take memory, and put more old frames between a change and its effect."""
-        return len(self._queue) / fps <= _LEAD * self._window_seconds
+        return (len(self._queue) - 1) / fps <= _LEAD * self._window_seconds
 
     def due(self, fps: float) -> float:
         """When to show the next frame."""

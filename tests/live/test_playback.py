@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from colofast.live.playback import Playback, RateMeter, Window
@@ -24,7 +24,7 @@ def simulate(window_seconds, fps, frames=12, windows=40):
         due = max(playback.due(fps), now)
         if ready <= due:
             now, ready = ready, math.inf
-            playback.add(Window([None] * frames, 0, started, now - started))
+            playback.add(Window([None] * frames, 0, started, now - started), now)
             rate, longest = meter.add(frames, now), max(longest, len(playback))
         else:
             now = due
@@ -34,6 +34,7 @@ def simulate(window_seconds, fps, frames=12, windows=40):
 
 
 @given(seconds=st.floats(0.001, 20), fps=st.floats(1, 120), frames=st.integers(2, 32))
+@example(seconds=1.0, fps=3.0, frames=2)
 def test_frames_come_evenly_as_fast_as_the_model_and_the_limit_allow(seconds, fps, frames):
     shown, longest, rate, _ = simulate([seconds], fps, frames)
     expected = min(frames / seconds, fps)

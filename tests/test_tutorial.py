@@ -48,6 +48,11 @@ def run(lines, changes=()):
     return figures
 
 
+def test_the_tutorial_runs_with_a_few_steps():
+    run([*PHANTOM, *PREPARE, *TRAIN, *GENERATE, *EVALUATE], BRIEF)
+
+
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written():
     figures = run([*PHANTOM, *PREPARE, *TRAIN, *GENERATE, *EVALUATE])
     assert not figures["notes"] and not figures["copy_check"]["flagged"]

@@ -39,7 +39,7 @@ def write_recording(path: Path, width: int, height: int, bit_rate: int, seconds:
     inside = np.hypot(rows - height / 2, columns - 0.58 * width) < 0.52 * height
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=SECOND, options={"b": str(bit_rate), "preset": "veryfast"})
-        stream.width, stream.height = width, height
+        stream.cctx.width, stream.cctx.height = width, height
         packets = []
         for number in range(SECOND):
             level = (red[:, 8 * number :][:, :width] + rng.integers(12, size=inside.shape, dtype=np.uint8)) * inside

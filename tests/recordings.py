@@ -47,8 +47,8 @@ def write_video(path, frames, fps=25, codec="libx264", pixel_format="yuv420p", r
     quality = {"crf": "14", "preset": "ultrafast"} if codec == "libx264" else {"b": "8M"}
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=fps, options=quality | options)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
-        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        stream.cctx.height, stream.cctx.width, stream.cctx.pix_fmt = *frames[0].shape[:2], pixel_format
+        stream.cctx.sample_aspect_ratio = Fraction(pixel_shape)
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:

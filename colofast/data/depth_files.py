@@ -154,6 +154,6 @@ def _image_pages(path: Path) -> Iterator[np.ndarray]:
 
 def _video_frames(path: Path) -> Iterator[np.ndarray]:
     with open_video(path) as stream:
-        components = stream.format.components if stream.format else ()
+        components = stream.cctx.format.components if stream.cctx.format else ()
     is_deep_grey = len(components) == 1 and components[0].bits > 8
     return read_frames(path, "gray16le" if is_deep_grey else "rgb24")

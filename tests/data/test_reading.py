@@ -95,7 +95,7 @@ def test_recorder_formats_with_pixels_that_are_not_square(tmp_path, name, codec)
     av = pytest.importorskip("av")
     with av.open(str(tmp_path / name), "w") as container:
         stream = container.add_stream(codec, rate=25, width=48, height=48)
-        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        stream.cctx.sample_aspect_ratio = Fraction(4, 3)
         for frame in flat_clip(20, (100, 0, 0), 48, 48):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())

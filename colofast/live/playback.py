@@ -42,7 +42,8 @@ class Playback:
 
     def wants_window(self, fps: float) -> bool:
         """Making one sooner would only take memory, and put more old frames between a change and its effect."""
-        return (len(self._queue) - 1) / fps <= _LEAD * self._window_seconds
+        one_more = min(1 / fps, self._window_seconds / 2)  # frames leave whole, which a short window feels
+        return len(self._queue) / fps <= _LEAD * self._window_seconds + one_more
 
     def due(self, fps: float) -> float:
         """When to show the next frame."""

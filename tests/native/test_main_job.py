@@ -35,7 +35,11 @@ def test_on_the_phantom(tmp_path, kernel_calls):
 
 @pytest.mark.slow
 def test_on_polypgen_at_640x512(shared, tmp_path, kernel_calls):
-    data, sizes = shared / "data" / "polypgen", ("64x64", "640x512")
+    """On one clip of each class: a CPU takes about a minute to encode each."""
+    data, sizes = tmp_path / "data", ("64x64", "640x512")
+    for name in "polyp/seq02a.mp4", "no_polyp/seq01a.mp4":
+        (data / name).parent.mkdir(parents=True)
+        (data / name).symlink_to(shared / "data" / "polypgen" / name)
     frames = fine_tune_and_generate(data, "--preset small --frames 2", sizes, tmp_path, kernel_calls)
     assert frames.shape == (2, 512, 640, 3)
     assert frames.std() > 1

@@ -42,7 +42,8 @@ def write_recording(path: Path, width: int, height: int, bit_rate: int, seconds:
         stream.cctx.width, stream.cctx.height = width, height
         packets = []
         for number in range(SECOND):
-            level = (red[:, 8 * number :][:, :width] + rng.integers(12, size=inside.shape, dtype=np.uint8)) * inside
+            shift = 8 * min(number, SECOND - number)  # there and back, so that a repeat is no cut
+            level = (red[:, shift:][:, :width] + rng.integers(12, size=inside.shape, dtype=np.uint8)) * inside
             packets += stream.encode(av.VideoFrame.from_ndarray(np.stack([level, level // 2, level // 3], -1)))
         packets += stream.encode()
         for first in range(0, seconds * SECOND, SECOND):

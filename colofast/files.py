@@ -1,11 +1,14 @@
 """Writing that leaves a whole file or none, and JSON that says which format it is."""
 
+import functools
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 def check_free(path: str | Path, overwrite: bool = False) -> None:
@@ -29,6 +32,20 @@ def staged(path: str | Path, *, overwrite: bool = False) -> Iterator[Path]:
         if path.is_dir() and new.is_dir():
             path.rename(Path(scratch, f"{path.name}.replaced"))
         new.replace(path)
+
+
+def once_for_each_file(read: Callable[[Path], Result]) -> Callable[[Path], Result]:
+    """Remembers the results for the last few files, until they change. The time of a change cannot be set by a copy."""
+
+    @functools.lru_cache(maxsize=64)
+    def remembered(path: Path, *_: int) -> Result:
+        return read(path)
+
+    def call(path: Path) -> Result:
+        status = path.stat()
+        return remembered(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+    return call
 
 
 def write_versioned_json(path: str | Path, format_name: str, version: int, fields: Mapping[str, Any]) -> None:

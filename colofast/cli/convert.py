@@ -46,14 +46,16 @@ def convert(
     precision: Annotated[Precision, typer.Option(help="Of the stored weights.")] = "fp32",
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn another project's checkpoint into a model folder, or copy the model alone out of a run."""
-    from colofast.data.writing import check_fps, check_writable
+    """Turn another project's checkpoint into a model folder, or copy a model out of a run in order to share it."""
+    from colofast.data.writing import check_fps
     from colofast.files import check_free
     from colofast.models.pretrained import recorded_name
     from colofast.models.sgp import check_tokenizer
+    from colofast.outputs import check_writable
     from colofast.pipelines import importing, storage
+    from colofast.pipelines.sharing import write_shareable
     from colofast.pipelines.sources import model_folder
-    from colofast.training.kept_models import keep_model
+    from colofast.training.lineage import trace_lineage
 
     if (output / "checkpoints").exists():
         raise ValueError(f"{output} is a run, whose model is its checkpoints'; name a new folder")
@@ -77,14 +79,18 @@ def convert(
     saved = importing.open_model(source, num_heads=num_heads)
     model, model_class = saved.model, storage.kind_name(saved.model)
     _check_options(model_class, source, context.params)
-    if class_names is not None:
+    if class_names is None:
+        advice = f"train a model without them, with --init {source}"
+        trace_lineage(source).check_shareable(getattr(model.config, "attributes", {}), advice)
+    else:
         model.config = _renamed(model.config, class_names, source)
     if size or frames:
         model = model.resized(model.config.sized(frames, height, width))
     if tokenizer:
         check_tokenizer(model.config, importing.load_tokenizer(tokenizer), tokenizer)
-        recorded = recorded_name(keep_model(tokenizer))
-    storage.save_model(output, model.to(dtype), recorded or saved.vae_name, fps or saved.fps, overwrite)
+    write_shareable(
+        output, *storage.describe_model(model.to(dtype), recorded or saved.vae_name, fps or saved.fps), overwrite
+    )
     say(f"Wrote {output}: {_summary(model_class, model.config)}")
 
 
@@ -95,14 +101,15 @@ def _check_options(model_class: str, source: str, given: dict[str, Any]) -> None
 
 
 def _copy(folder: Path, output: Path, changes: dict[str, Any], dtype: "torch.dtype | None", overwrite: bool) -> None:
-    """For a model that needs other folders to be built, such as an adapter. Those are not opened."""
-    from colofast.pipelines.storage import read_description, read_folder_weights, write_folder
+    """For a model that needs other folders to be built, such as an adapter. It is not built."""
+    from colofast.pipelines.sharing import write_shareable
+    from colofast.pipelines.storage import read_description, read_folder_weights
 
     fields = read_description(folder) | {name: value for name, value in changes.items() if value is not None}
     weights = read_folder_weights(folder)
     # Knots stay in fp32, as they do when a KAN layer is cast.
     cast = {name: x.to(dtype) for name, x in weights.items() if x.is_floating_point() and not name.endswith(".grid")}
-    write_folder(output, fields, weights | cast, overwrite)
+    write_shareable(output, fields, weights | cast, overwrite)
 
 
 def _renamed(config: Any, class_names: str, source: str) -> Any:

@@ -14,7 +14,9 @@ from colofast.cli.options import (
     LabelTable,
     Layout,
     Overwrite,
+    Patient,
     Quiet,
+    Screen,
     parse_device,
     parse_size,
 )
@@ -23,6 +25,8 @@ from colofast.cli.terminal import say
 if TYPE_CHECKING:
     from colofast.evaluation import Evaluation
 
+FLAGGED = 3  # the exit status; 1 is for bad input, and 2 for bad usage
+
 
 def evaluate(
     context: typer.Context,
@@ -30,16 +34,18 @@ def evaluate(
     synthetic: Annotated[Path, typer.Argument(help="A generated dataset, or class folders of generated clips.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A folder for report.html and report.json.")],
     holdout: Annotated[
-        float | None, typer.Option(help="As given to train. [default: the split column, else 0.1]")
+        float | None, typer.Option(help="Share of groups that train held out. [default: as recorded]")
     ] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT to score at. [default: the synthetic clips']")] = None,
     frames: Annotated[int | None, typer.Option(help="Frames of each clip to score. [default: up to 16]")] = None,
-    frame_interval: Annotated[int, typer.Option(help="Use every Nth real frame, as given to train.")] = 1,
+    frame_interval: Annotated[int | None, typer.Option(help="Use every Nth real frame. [default: as recorded]")] = None,
     labels: LabelTable = None,
     layout: Layout = None,
     attributes: AttributeNames = None,
+    patient: Patient = None,
     crop: Crop = None,
     clean: Clean = None,
+    screen: Screen = None,
     frame_network: Annotated[
         str,
         typer.Option(help="inception (FID, IS and LPIPS), small (trained here), a transformers model, or none."),
@@ -50,7 +56,7 @@ def evaluate(
     videomae: Annotated[Path | None, typer.Option(help="vit_g_hybrid_pt_1200e_ssv2_ft.pth, for CD-FVD.")] = None,
     video_network: Annotated[str, typer.Option(help="Another: small (trained here) or a transformers model.")] = "none",
     copy_check: Annotated[bool, typer.Option(help="Look for real frames in the synthetic clips.")] = True,
-    show_real: Annotated[bool, typer.Option("--show-real", help="Put real and flagged video in the report.")] = False,
+    show_real: Annotated[bool, typer.Option("--show-real", help="Put real video and names in the report.")] = False,
     downstream: Annotated[
         bool, typer.Option("--downstream", help="Train a classifier and a segmenter with and without synthetic clips.")
     ] = False,
@@ -67,7 +73,10 @@ def evaluate(
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Score synthetic clips, check them for copies of real ones, and test whether they help."""
+    """Score synthetic clips, check them for copies of real ones, and test whether they help.
+
+    The real clips are read as the generator's run read them. The exit status is 3 if a clip is flagged as a copy.
+    """
     options = {name: value for name, value in context.params.items() if value is not None}  # by the library's names
     options |= {"device": parse_device(device), "progress": not options.pop("quiet")}
     if size is not None:
@@ -77,9 +86,12 @@ def evaluate(
 
     from colofast import evaluation
 
-    for line in _summary(evaluation.evaluate(**options)):
+    found = evaluation.evaluate(**options)
+    for line in _summary(found):
         say(line)
     say(f"Wrote {output / 'report.html'} and {output / 'report.json'}")
+    if found.copies and found.copies.flagged:
+        raise typer.Exit(FLAGGED)
 
 
 def _summary(found: "Evaluation") -> Iterator[str]:
@@ -98,7 +110,7 @@ def _summary(found: "Evaluation") -> Iterator[str]:
                 f"{row.task}, {row.metric}: {row.real.mean:.3f} on real clips, {row.with_synthetic.mean:.3f} with "
                 f"synthetic ({row.gain.mean:+.3f} ± {row.gain.std:.3f})"
             )
-    if found.copies and (flagged := [match.video for match in found.copies.flagged]):
+    if found.copies and (flagged := [f"{match.video} ({match.nearest})" for match in found.copies.flagged]):
         yield f"warning: {len(flagged)} of {len(found.copies.matches)} clips may copy real video: {name_some(flagged)}"
     elif found.copies:
         yield f"Copy check: none of {len(found.copies.matches)} clips is flagged. No flag is no proof of privacy."

@@ -21,6 +21,9 @@ By = Annotated[
 ]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Dataset: clips that a process makes at once. [default: 8]")]
 Lossless = Annotated[bool, typer.Option("--lossless", help="Dataset: store PNG frames, not mp4 files.")]
+CopyCheck = Annotated[
+    bool, typer.Option(help="Dataset: replace clips that copy the training data, if that is at hand.")
+]
 
 _FOR_DATASETS = ("source", "by", "batch_size", "lossless")
 _FOR_CLIPS = ("depth", "image", "depth_start", "side_by_side")
@@ -42,29 +45,30 @@ def wants_dataset(given: Mapping[str, Any]) -> bool:
 
 def write_synthetic_dataset(given: Mapping[str, Any], load: Callable[[], tuple[Any, Any, dict[str, Any]]]) -> None:
     """`given` is the command's options. `load` gives the pipeline first, and its sampling arguments last."""
-    from colofast.data import open_dataset
     from colofast.synthesis import generate_dataset
+    from colofast.synthesis.copies import open_source
     from colofast.synthesis.folder import SyntheticFolder
     from colofast.synthesis.makers import label_attributes
+    from colofast.training.lineage import trace_lineage
     from colofast.training.session import join_processes
 
     SyntheticFolder(given["output"], given["overwrite"])  # refuses a taken folder before the model has loaded
     real = given["balance"] or given["source"]
-    source = open_dataset(real) if real else None
+    source = open_source(real, trace_lineage(given["model"])) if real else None
     processes, _ = join_processes(parse_device(given["device"]))  # first: it makes each one's own GPU the current one
     pipe, _, sampling = load()
     sampling["sampler"] = given["sampler"]  # not the default in its place: a stopped dataset has its own
-    plan = generate_dataset(
+    generate_dataset(
         pipe,
         given["output"],
         balance=given["balance"] is not None,
         source=source,
         label=parse_labels(given["label"] or [], label_attributes(pipe, source)),
         progress=not given["quiet"],
-        **{name: given[name] for name in ("model", "per_class", "seed", "lossless", "fps", "overwrite")},
+        **{name: given[name] for name in ("model", "per_class", "seed", "lossless", "fps", "copy_check", "overwrite")},
         **{name: given[name] for name in ("by", "batch_size") if given[name]},
         **{name: value for name, value in sampling.items() if name not in _FOR_CLIPS},
     )
     if processes.is_main_process:
-        say(f"{given['output']} holds {len(plan)} synthetic clips; its manifest.csv lists them")
+        say(f"{given['output']} is finished; its manifest.csv lists its synthetic clips")
     processes.end_training()  # closes the process group

@@ -22,12 +22,21 @@ Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALU
 Crop = Annotated[
     str | None, typer.Option(help="auto: the field of view; none: the centre; or WxH+LEFT+TOP. [default: auto]")
 ]
-Clean = Annotated[bool | None, typer.Option(help="Crop, deinterlace and skip blank frames. [default: clean]")]
-LabelTable = Annotated[Path | None, typer.Option(help="A label table. [default: the one in the folder]")]
+Clean = Annotated[bool | None, typer.Option(help="Crop, deinterlace, screen, and split at cuts. [default: clean]")]
+Screen = Annotated[
+    Literal["all", "text", "outside", "none"] | None,
+    typer.Option(help="Leave out frames with text, frames from outside the body, or both. [default: all]"),
+]
+Patient = Annotated[
+    str | None, typer.Option(help="The patient's column, folder for each first folder, or none. [default: found]")
+]
+LabelTable = Annotated[Path | None, typer.Option(help="A label table, CSV or .xlsx. [default: the one in the folder]")]
 Layout = Annotated[
     Literal["auto", "plain"] | None, typer.Option(help="plain recognises no public dataset's layout. [default: auto]")
 ]
-AttributeNames = Annotated[str | None, typer.Option(help="The only label columns to keep, such as finding,modality.")]
+AttributeNames = Annotated[
+    str | None, typer.Option(help="The only columns that are classes, such as finding,modality.")
+]
 NumHeads = Annotated[
     int | None, typer.Option(min=1, help="Attention heads of a Latte or Endora file whose width is not a standard one.")
 ]

@@ -26,7 +26,7 @@ def phantom(
     import torch
 
     from colofast.data.phantom import write_phantom
-    from colofast.data.writing import check_writable
+    from colofast.outputs import check_writable
     from colofast.progress import counting
 
     check_writable(output)

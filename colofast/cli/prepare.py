@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from colofast.cli.options import AttributeNames, Clean, Crop, LabelTable, Layout, Quiet, parse_size
+from colofast.cli.options import AttributeNames, Clean, Crop, LabelTable, Layout, Patient, Quiet, Screen, parse_size
 from colofast.cli.terminal import printable, say
 
 if TYPE_CHECKING:
@@ -22,15 +22,17 @@ def prepare(
     fps: Annotated[float | None, typer.Option(help="Of folders of frames. [default: the videos', else 8]")] = None,
     crop: Crop = None,
     clean: Clean = None,
+    screen: Screen = None,
     lossless: Annotated[bool, typer.Option("--lossless", help="Store PNG frames, not mp4 files.")] = False,
     val: Annotated[float | None, typer.Option(help="Share of groups to validate on. [default: 0.1]")] = None,
     test: Annotated[float | None, typer.Option(help="Share of groups to test on. [default: 0.2]")] = None,
     labels: LabelTable = None,
     layout: Layout = None,
     attributes: AttributeNames = None,
+    patient: Patient = None,
     masks: Annotated[Path | None, typer.Option(help="A folder with a folder of masks for each video.")] = None,
     depth: Annotated[Path | None, typer.Option(help="A folder with a folder or .npy of depth for each video.")] = None,
-    inverse_depth: Annotated[bool, typer.Option("--inverse-depth", help="In the depth, larger is nearer.")] = False,
+    inverse_depth: Annotated[bool | None, typer.Option(help="In the depth, larger is nearer. [default: no]")] = None,
     workers: Annotated[int | None, typer.Option(help="Videos at once. [default: the cores, up to 16]")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what other settings gave.")] = False,
     quiet: Quiet = False,
@@ -58,5 +60,5 @@ def _show(summary: "Summary", output: Path) -> None:
         + (f"; skipped {summary.blank_frames} blank frames" if summary.blank_frames else "")
     )
     if summary.left_out:
-        say(f"Left out {len(summary.left_out)} videos or rows; {output / LEFT_OUT_FILE} lists them all")
-    say(f"Look at {output / SHEET_FILE}: no border or text should be left")
+        say(f"Left out {len(summary.left_out)} videos, rows or runs of frames; {output / LEFT_OUT_FILE} lists them all")
+    say(f"Look at {output / SHEET_FILE}: its first clips are the most unusual")

@@ -1,9 +1,9 @@
 """Video files, datasets and the latent cache."""
 
 from colofast.data.cache import EncodedClip, LatentCache, default_cache_folder, weights_digest
-from colofast.data.dataset import Annotated, Dataset, attributes_of, open_dataset, write_dataset
+from colofast.data.dataset import Annotated, Dataset, open_dataset, write_dataset
 from colofast.data.holdout import hold_out
-from colofast.data.labels import Clip, read_labels
+from colofast.data.labels import Clip, attributes_of, read_labels
 from colofast.data.reading import fit_frame, frame_rate, read_frames
 from colofast.data.writing import SYNTHETIC_NOTICE, contact_sheet, output_paths, save_clips
 

@@ -30,7 +30,7 @@ def thumbnail(picture: "np.ndarray | VideoFrame") -> np.ndarray:
     return _YUV_TO_RGB @ (yuv - np.array([[black], [128], [128]], np.float32)) * scale
 
 
-def is_empty(pixels: np.ndarray, share: float = 0.8) -> bool:
+def is_empty(pixels: np.ndarray, share: float) -> bool:
     """Whether that share of a thumbnail is black, or nearly all of it is white."""
     count = pixels.shape[1]
     return bool(
@@ -43,7 +43,7 @@ def is_frozen(pixels: np.ndarray, other: np.ndarray | None) -> bool:
     return other is not None and bool(np.count_nonzero(np.abs(pixels - other) > 2) < 0.03 * pixels.size)
 
 
-def without_blanks(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+def without_blanks(numbered: Iterable[tuple[int, Any]], black_share: float) -> Iterator[tuple[int, Any]]:
     """A flat frame that changes is kept: that is the lens against the wall. Telling takes one frame of delay."""
     held, previous = None, None
     for item in numbered:
@@ -51,7 +51,7 @@ def without_blanks(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, A
         no_signal = pixels is not None and is_frozen(pixels, previous) and _is_flat(pixels)
         if held and not no_signal:
             yield held
-        held, previous = None if no_signal or (pixels is not None and is_empty(pixels)) else item, pixels
+        held, previous = None if no_signal or (pixels is not None and is_empty(pixels, black_share)) else item, pixels
     if held:
         yield held
 

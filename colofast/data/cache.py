@@ -3,8 +3,7 @@
 import hashlib
 import itertools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from colofast.data.framing import FramedClip, Framing
+from colofast.data.labels import Span
+from colofast.data.masks import is_cropped_away, lesion_area, read_masks
 from colofast.data.reading import UnusableClip, clip_files, visible_entries
-from colofast.files import staged
+from colofast.data.screening import REASONS, Dropped
+from colofast.files import once_for_each_file, staged
 
 if TYPE_CHECKING:
     import torch
@@ -23,12 +25,21 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _PIXELS_PER_CALL = 2**21  # bounds the encoder's memory at any frame size
 _MAX_FRAMES_PER_CALL = 16
+_DROPPED = np.dtype([("first", int), ("last", int), ("frames", int), ("reason", "U8")])
 
 # uint8 (frames, height, width, 3) -> (frames, ...), or several such arrays by name, which are read back as the fields
 # of one. Where depth is read too, its second argument is fp32 (frames, height, width), cropped as the frames are.
 Encode = Callable[..., np.ndarray | Mapping[str, np.ndarray]]
 # What `Dataset.annotation(clip, "depth")` gives -> one (H, W) map for each of the clip's frames.
 ReadDepth = Callable[[Path], Iterable[np.ndarray]]
+
+
+class ScreenedOut(UnusableClip):
+    """No frame of it is left."""
+
+    def __init__(self, clip: Path, dropped: Sequence[Dropped]) -> None:
+        super().__init__(f"{clip} gives no frame: {REASONS[dropped[0].reason]}")
+        self.dropped = dropped
 
 
 def default_cache_folder() -> Path:
@@ -49,6 +60,9 @@ def weights_digest(module: "torch.nn.Module") -> str:
 def content_digest(clip: Path) -> str:
     """A hash of a clip's bytes. Sizes and dates are not trusted: copying and archiving tools set them."""
     return _digest(clip_files(clip))
+
+
+remembered_digest = once_for_each_file(content_digest)  # for a video that has many spans
 
 
 def annotation_digest(path: Path) -> str:
@@ -73,7 +87,8 @@ class EncodedClip:
     frames: int
     content: str  # the source clip's `content_digest`
     first: int = 0  # the place of its first frame in the file
-    gaps: tuple[int, ...] = ()  # the places before which blank frames were skipped
+    gaps: tuple[int, ...] = ()  # the places before which frames were skipped, or the scene changed
+    dropped: tuple[Dropped, ...] = ()  # by screening
 
     def read(self, start: int, frames: int) -> np.ndarray:
         """(frames, ...); only these are read from the disk."""
@@ -86,71 +101,78 @@ class EncodedClip:
 
 @dataclass(frozen=True)
 class LatentCache:
-    """An entry is an .npy file. After its array comes a second, of its gaps, unless frames are taken as they are."""
+    """An entry is an .npy file. Unless frames are taken as they are, arrays of its gaps and dropped frames follow."""
 
     folder: Path
     encode: Encode
     encoder_id: str  # must change whenever `encode` would give another result
-    height: int
-    width: int
-    frame_interval: int = 1
+    framing: Framing
     read_depth: ReadDepth | None = None
-    clean: bool = False  # this and `crop` are those of `Framing`
-    crop: str = "auto"
     chunk_frames: int | None = None  # for an `encode` that takes frames together; only a part's last chunk has fewer
 
-    def get(self, clip: Path, depth: Path | None = None) -> EncodedClip:
-        """The clip's encoding, made now if it is missing or cut short."""
-        content = content_digest(clip) + (annotation_digest(depth) if depth else "")
-        key = repr((FORMAT_VERSION, content, self.encoder_id, self.height, self.width, self.frame_interval))
-        key += f" cleaned, crop {self.crop}" if self.clean else ""
+    def get(
+        self, clip: Path, depth: Path | None = None, span: Span | None = None, masks: Path | None = None
+    ) -> EncodedClip:
+        """The clip's encoding, made now if it is missing or cut short. `masks` only tell whether the crop is fit."""
+        framing = self.framing
+        content = (remembered_digest if span and clip.is_file() else content_digest)(clip)
+        content += (annotation_digest(depth) if depth else "") + (repr(span[:2]) if span else "")
+        key = repr((FORMAT_VERSION, content, self.encoder_id, framing.height, framing.width, framing.frame_interval))
+        key += f" cleaned, crop {framing.crop}" if framing.clean else ""
+        key += f" screen {framing.screen} {framing.scenes}" if self._screens else ""
+        key += f" masks {annotation_digest(masks)}" if masks else ""
         path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.npy"
         try:
             return self._open(path, content)
         except (FileNotFoundError, EOFError, ValueError):
             pass
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        numbers: list[int] = []
+        framed, numbers = FramedClip(clip, framing, span), list[int]()
         with staged(path, overwrite=True) as temporary:
-            _write_array(self._encode_in_chunks(clip, depth, numbers), temporary)
-            if self.clean:
-                with temporary.open("ab") as file:
-                    np.save(file, np.flatnonzero(np.diff(numbers) != self.frame_interval) + 1)
+            _write_array(self._encode_in_chunks(framed, depth, numbers), temporary)
+            own_masks = itertools.islice(read_masks(masks), numbers[0], numbers[-1] + 1) if masks else ()
+            if is_cropped_away(lesion_area(mask, framed.box) for mask in own_masks):
+                raise ScreenedOut(clip, [Dropped(numbers[0], numbers[-1], len(numbers), "lesion")])
+            with temporary.open("ab") as file:
+                if framing.clean or self._screens:
+                    pairs = enumerate(itertools.pairwise(numbers), start=1)
+                    np.save(file, np.array([place for place, pair in pairs if not framed.follows(*pair)], int))
+                if self._screens:
+                    np.save(file, np.array(framed.dropped, _DROPPED))
         return self._open(path, content)
+
+    @property
+    def _screens(self) -> bool:
+        return self.framing.scenes or self.framing.screen != "none"
 
     def _open(self, path: Path, content: str) -> EncodedClip:
         array = np.load(path, mmap_mode="r")
         with path.open("rb") as file:
             file.seek(array.offset + array.nbytes)
-            gaps = np.load(file).tolist() if self.clean else []
-        return EncodedClip(path, len(array), content, gaps=tuple(gaps))
+            gaps = np.load(file).tolist() if self.framing.clean or self._screens else []
+            dropped = np.load(file).tolist() if self._screens else []
+        return EncodedClip(path, len(array), content, gaps=tuple(gaps), dropped=tuple(map(Dropped._make, dropped)))
 
-    def _encode_in_chunks(self, clip: Path, depth: Path | None, numbers: list[int]) -> Iterator[np.ndarray]:
+    def _encode_in_chunks(self, framed: FramedClip, depth: Path | None, numbers: list[int]) -> Iterator[np.ndarray]:
         """Adds each encoded frame's number in the source to `numbers`."""
-        framed = FramedClip(clip, Framing(self.height, self.width, self.frame_interval, self.clean, self.crop))
-        for message in framed.warnings:
-            warnings.warn(message, stacklevel=2)
         items = framed.frames()
         if depth and self.read_depth:
             items = framed.annotated(items, self.read_depth(depth), depth)
-        chunk_size = min(max(_PIXELS_PER_CALL // (self.height * self.width), 1), _MAX_FRAMES_PER_CALL)
-        for chunk in _unbroken_chunks(items, self.chunk_frames or chunk_size, self.frame_interval):
+        pixels = self.framing.height * self.framing.width
+        for chunk in framed.runs(
+            items, self.chunk_frames or min(max(_PIXELS_PER_CALL // pixels, 1), _MAX_FRAMES_PER_CALL)
+        ):
             own_numbers, frames, *maps = zip(*chunk, strict=True)
             numbers += own_numbers
             encoded = self.encode(np.stack(frames), *(np.array(each, np.float32) for each in maps))
             parts = encoded.values() if isinstance(encoded, Mapping) else [encoded]
             if not all(np.isfinite(part).all() for part in parts):
-                raise ValueError(f"encoding {clip} gave values that are not finite; try --precision fp32")
+                raise ValueError(f"encoding {framed.path} gave values that are not finite; try --precision fp32")
             yield _as_records(encoded) if isinstance(encoded, Mapping) else encoded
+        if not numbers and framed.dropped:
+            raise ScreenedOut(framed.path, framed.dropped)
         if not numbers:
-            raise UnusableClip(f"{clip} holds only blank frames")
-
-
-def _unbroken_chunks(items: Iterable[tuple], size: int, interval: int) -> Iterator[list[tuple]]:
-    """Up to `size` items at a time, never across a gap in their frame numbers."""
-    for _, part in itertools.groupby(enumerate(items), lambda pair: pair[1][0] - pair[0] * interval):
-        while chunk := [item for _, item in itertools.islice(part, size)]:
-            yield chunk
+            raise UnusableClip(f"{framed.path} holds only blank frames")
 
 
 def _as_records(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

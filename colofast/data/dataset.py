@@ -3,17 +3,28 @@
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from colofast.data.duplicates import join_duplicates
 from colofast.data.finding import GENERATE_FILE, PREPARE_FILE, Listing, as_text, is_frame_folder
-from colofast.data.labels import Clip, name_some, write_labels
-from colofast.data.layouts import list_clips
-from colofast.data.reading import VIDEO_SUFFIXES, UnusableClip, frame_rate, is_colour_beside_depth, natural_key
+from colofast.data.framing import Framing
+from colofast.data.labels import Clip, attributes_of, name_some, write_labels
+from colofast.data.listing import Reading, list_one, list_recordings, list_stored
+from colofast.data.reading import (
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    UnusableClip,
+    frame_rate,
+    has_masks_inside,
+    is_colour_beside_depth,
+    natural_key,
+)
+from colofast.data.stills import are_unrelated
 from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, check_fps
 from colofast.files import read_versioned_json, staged, write_versioned_json
 
@@ -29,15 +40,29 @@ class Dataset:
     description: Mapping[str, Any] = field(default_factory=dict)  # dataset.json, if it is in the stored format
     left_out: Mapping[str, str] = field(default_factory=dict)  # names of videos and rows, and why
     annotations: Mapping[tuple[str, str], Path] = field(default_factory=dict)  # those outside depth/ and masks/
+    unreadable: tuple[Clip, ...] = ()  # of those left out, the videos that have labels and do not open
+    opened: Path | None = field(default=None, compare=False)  # this and `reading` are what it was opened with
+    reading: Reading = field(default=Reading(), compare=False)
 
     @property
     def is_clean(self) -> bool:
         """Prepared or synthetic: it has no border to crop."""
         return bool(self.description.get("synthetic") or self.description.get("prepared"))
 
-    def needs_cleaning(self, clean: bool, crop: str) -> bool:
-        """`Framing.clean`, from the options. A clean dataset is cropped again only to a box that is asked for."""
-        return clean and not (self.is_clean and crop in ("auto", "none"))
+    def framing(
+        self,
+        height: int,
+        width: int,
+        interval: int = 1,
+        clean: bool = True,
+        crop: str = "auto",
+        screen: str | None = None,
+    ) -> Framing:
+        """From the options. What `prepare` has done is not done again, unless `crop` or `screen` asks for it."""
+        is_screened = self.description.get("synthetic") or "screen" in self.description.get("prepared", {})
+        crops = clean and not (self.is_clean and crop in ("auto", "none"))
+        screen = (screen or ("none" if is_screened else "all")) if clean else "none"
+        return Framing(height, width, interval, crops, crop, screen, scenes=clean and not self.is_clean)
 
     def path(self, clip: Clip) -> Path:
         return self.root / clip.video
@@ -46,7 +71,8 @@ class Dataset:
         """The clip's "depth" or "masks", as a .npy file or a folder of images. None if it has none."""
         stem = self.root / annotation_name(clip, kind)
         found = self.annotations.get((clip.video, kind)) or _with_or_without_suffix(stem)
-        return found or (self.path(clip) if kind == "depth" and is_colour_beside_depth(self.path(clip)) else None)
+        holds_its_own = is_colour_beside_depth if kind == "depth" else has_masks_inside
+        return found or (self.path(clip) if holds_its_own(self.path(clip)) else None)
 
     def with_annotations(self, kind: str, folder: Path) -> "Dataset":
         """With "depth" or "masks" from another folder, where each clip's go by its path or its bare name."""
@@ -54,7 +80,7 @@ class Dataset:
         for clip in self.clips:
             name = annotation_name(clip, kind).relative_to(kind)
             if path := _with_or_without_suffix(folder / name) or _with_or_without_suffix(folder / name.name):
-                if path in found:
+                if found.get(path, clip.video) != clip.video:
                     raise ValueError(f"{path} could be the {kind} of {found[path]} or {clip.video}; add their folders")
                 found[path] = clip.video
         if not found:
@@ -75,31 +101,64 @@ class Annotated(NamedTuple):
 def annotation_name(clip: Clip, kind: str) -> PurePosixPath:
     """`clips/0001.mp4` has its depth at `depth/0001`, and `polyp/a.mp4` at `depth/polyp/a`."""
     name = PurePosixPath(clip.video.removeprefix("clips/"))
-    return kind / (name.with_suffix("") if name.suffix.lower() in VIDEO_SUFFIXES else name)
+    return kind / (name.with_suffix("") if name.suffix.lower() in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES) else name)
 
 
 def open_dataset(
-    path: str | Path, *, labels: str | Path | None = None, layout: str = "auto", attributes: Sequence[str] = ()
+    path: str | Path,
+    *,
+    labels: str | Path | None = None,
+    layout: str = "auto",
+    attributes: Sequence[str] = (),
+    patient: str | None = None,
+    stills: bool = False,
+    fps: float | None = None,
 ) -> Dataset:
-    """Finds the clips under a folder and their labels, and warns of what it leaves out.
+    """Finds the clips under a folder, their labels and their patients, and warns of what it leaves out.
 
-    `labels` names a table in any place, and `attributes` the only ones to keep. The layout "plain" recognises no public
-    dataset. Each raw video's header is opened, so a wrong file shows at once.
+    `labels` names a table in any place, and `attributes` the only classes to keep. The layout "plain" recognises no
+    public dataset. `patient` is a column, "folder" or "none". With `stills`, unrelated images are each a clip. `fps` is
+    the rate of folders of frames. A second or two of each raw recording is decoded, to join copies of one.
     """
+    named = tuple(" ".join(name.lower().split()) for name in attributes)
+    reading = Reading(str(labels) if labels else None, layout, named, patient, stills, fps)
+    dataset = open_listed(path, reading, list_recordings)
+    if dataset.description.get("synthetic") or _is_settled(dataset.description):
+        return dataset
+    return replace(dataset, clips=tuple(join_duplicates(dataset.clips, dataset.root)))
+
+
+def open_listed(path: str | Path, reading: Reading, list_clips: Callable[[Path, Reading], Listing]) -> Dataset:
+    """`open_dataset` with a given way of listing a folder, and with no frame decoded."""
     path = Path(path)
     if not path.exists():
         raise ValueError(f"{path} does not exist; name a folder of class folders, or one with a labels.csv")
-    if labels and not Path(labels).is_file():
-        raise ValueError(f"there is no label table {labels}; name a CSV file")
+    if reading.labels and not Path(reading.labels).is_file():
+        raise ValueError(f"there is no label table {reading.labels}; name a CSV or .xlsx file")
     description = _read_description(path)
-    if path.is_file() or is_frame_folder(path):
-        root, listing = path.absolute().parent, Listing([Clip(path.absolute().name, as_text(path.absolute().name))])
+    if path.is_file() or (is_frame_folder(path) and not (reading.stills and are_unrelated(path))):
+        root, name = path.absolute().parent, path.absolute().name
+        listing = list_one(root, name, reading)
+    elif description and list_clips is list_recordings:
+        root, listing = path, list_stored(path, reading, description)
     else:
-        root, listing = path, list_clips(path, layout, Path(labels) if labels else None)
+        root, listing = path, list_clips(path, reading)
     fps = float(description["fps"]) if description else _median_rate(root, listing)
-    clips = sorted(_only(attributes, listing.clips), key=lambda clip: natural_key(clip.video))
+    listed = sorted(_only(reading.attributes, listing.clips), key=lambda clip: natural_key(clip.video))
+    clips = tuple(clip for clip in listed if clip.video not in listing.left_out)
+    unreadable = tuple(clip for clip in listed if clip.video in listing.left_out)
     warn_of_left_out(listing.left_out)
-    return Dataset(root, tuple(clips), fps, description, listing.left_out, listing.annotations)
+    return Dataset(root, clips, fps, description, listing.left_out, listing.annotations, unreadable, path, reading)
+
+
+def is_clean_folder(path: Path) -> bool:
+    """`Dataset.is_clean`, without opening it."""
+    return Dataset(path, (), DEFAULT_FPS, _read_description(path)).is_clean
+
+
+def _is_settled(description: Mapping[str, Any]) -> bool:
+    """Whether this release's `prepare` or any `generate` chose its groups and classes."""
+    return "generator" in description or "screen" in description.get("prepared", {})
 
 
 def warn_of_left_out(left_out: Mapping[str, str]) -> None:
@@ -152,17 +211,15 @@ def write_annotations(root: Path, clip: Clip, depth: np.ndarray | None, masks: I
         WRITERS[""]((mask.astype(np.uint8) * 255 for mask in masks), path, DEFAULT_FPS, "")
 
 
-def attributes_of(clips: Iterable[Clip]) -> dict[str, tuple[str, ...]]:
-    """Each attribute with its values. Both are sorted, so the order of a table's rows and columns does not matter."""
-    values = defaultdict(set)
-    for clip in clips:
-        for name, value in clip.labels.items():
-            values[name].add(value)
-    return {name: tuple(sorted(values[name], key=natural_key)) for name in sorted(values)}
-
-
 def _with_or_without_suffix(stem: Path) -> Path | None:
-    return next((path for path in (Path(f"{stem}.npy"), stem) if path.exists()), None)
+    return next(
+        (
+            path
+            for path in (stem, *(Path(f"{stem}{each}") for each in (*IMAGE_SUFFIXES, ".npy")))[::-1]
+            if path.exists()
+        ),
+        None,
+    )
 
 
 def _read_description(root: Path) -> dict[str, Any]:
@@ -176,30 +233,27 @@ def _read_description(root: Path) -> dict[str, Any]:
     if not isinstance(fps := description.get("fps"), int | float):
         raise ValueError(f"{path} gives the fps as {fps!r}; it must be a number")
     check_fps(fps)
-    if not any(entry.name.lower() == "labels.csv" for entry in root.iterdir()):
-        raise ValueError(f"{root} has a dataset.json but no labels.csv; restore it")
     return description
 
 
 def _median_rate(root: Path, listing: Listing) -> float:
-    """Moves the videos that do not open to those left out."""
+    """Adds the videos that do not open to those left out."""
     rates, errors = [], []
-    for clip in listing.clips:
+    for video in dict.fromkeys(clip.video for clip in listing.clips):
         try:
-            rates.append(frame_rate(root / clip.video))
+            rates.append(frame_rate(root / video))
         except UnusableClip as error:
-            listing.left_out[clip.video] = str(error)
+            listing.left_out[video] = str(error)
             errors.append(error)
     if not rates:
         raise errors[0]
-    listing.clips = [clip for clip in listing.clips if clip.video not in listing.left_out]
     return statistics.median_low([rate for rate in rates if rate] or [DEFAULT_FPS])
 
 
 def _only(attributes: Sequence[str], clips: list[Clip]) -> list[Clip]:
     if not attributes:
         return clips
-    known, wanted = attributes_of(clips), {name.strip().lower() for name in attributes}
+    known, wanted = attributes_of(clips), set(attributes)
     if unknown := sorted(wanted - known.keys()):
         raise ValueError(f"the clips have no attribute {unknown[0]!r}; they have {', '.join(known) or 'none'}")
     return [replace(clip, labels={name: clip.labels[name] for name in clip.labels if name in wanted}) for clip in clips]

@@ -33,27 +33,24 @@ class Box(NamedTuple):
         return Box(self.left + across, self.top + down, self.right - across, self.bottom - down)
 
 
-class FieldOfView(NamedTuple):
-    box: Box
-    has_marks: bool = False  # fixed marks, such as text, lie too near the middle to be cropped away
-
-
-def find_field_of_view(samples: np.ndarray, aspect: float) -> FieldOfView:
+def find_field_of_view(samples: np.ndarray, aspect: float) -> Box:
     """`samples` is uint8 (frames, height, width, 3), and `aspect` is as in `Box.centred`."""
     planes = np.ascontiguousarray(samples.transpose(3, 0, 1, 2))  # (3, frames, height, width)
     brightest, green = planes.max(0), planes[1]
     colour = brightest - planes.min(0)
-    border = _mostly((brightest < _BLACK) & (colour <= _GREY), 0.25) | _flat_background(planes)
+    coloured = (colour > _GREY) | ((colour > _NOISE) & (colour > brightest // 2))  # dim tissue is still red
+    border = _mostly((brightest < _BLACK) & ~coloured, 0.25) & ~_is_lit_at_times(brightest, coloured)
+    border |= _flat_background(planes)
     changes = _mostly(_distance(brightest[1:], brightest[:-1]) > _NOISE, 0.4)
-    patch = ~border & (changes | _mostly(colour > _GREY, 0.5))
+    patch = ~border & (changes | _mostly(coloured, 0.5))
     if patch.mean() < 0.05:  # a still picture with no colour
         patch = ~border
     edges = _fixed_edges(green)
     moves = patch.any() and np.median((green.max(0) - green.min(0))[patch]) > _MOTION
     # In a still scene the tissue's own edges are fixed too. A few lone pixels are glare.
-    marks = edges & (_window_sums(edges, 3) >= 6) if moves else np.zeros_like(edges)
+    marks = edges & (_window_sums(edges, 3) >= 6) & _could_be_drawn(green) if moves else np.zeros_like(edges)
 
-    whole = FieldOfView(Box().centred(aspect))
+    whole = Box().centred(aspect)
     radius = max(round(0.025 * min(patch.shape)), 1)  # wider than any stroke of text
     core = _largest_patch(~_grown(~patch | marks, radius))
     if not core.any():
@@ -66,8 +63,8 @@ def find_field_of_view(samples: np.ndarray, aspect: float) -> FieldOfView:
     if plain is None:
         return whole
     if clear is None or (clear.bottom - clear.top) ** 2 < _LEAST_SHARE * (plain.bottom - plain.top) ** 2:
-        return FieldOfView(plain, has_marks=True)
-    return FieldOfView(clear)
+        return plain  # screening leaves the frames out if the marks are text
+    return clear
 
 
 def _mostly(flags: np.ndarray, share: float) -> np.ndarray:
@@ -79,11 +76,26 @@ def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.maximum(first, second) - np.minimum(first, second)
 
 
+def _is_lit_at_times(brightest: np.ndarray, coloured: np.ndarray) -> np.ndarray:
+    """Where dark frames take turns with dim, coloured ones. A title or a photograph over the border is not dim."""
+    return _mostly(coloured & (brightest < 2 * _BLACK), 0.5)
+
+
+def _could_be_drawn(plane: np.ndarray) -> np.ndarray:
+    """Near thin strokes or an unchanging patch. An instrument keeps its place too, but has neither."""
+    steps = np.diff(plane.astype(np.int16), axis=2, prepend=plane[..., :1])
+    rising, falling = (_window_sums(_mostly(sign * steps > _EDGE, 0.75), 3) >= 3 for sign in (1, -1))
+    middle = np.median(plane, axis=0).astype(np.uint8)
+    constant = _mostly(_distance(plane, middle) <= _NOISE, 0.75) & (middle > _BLACK)
+    return _grown(rising & falling, 2) | _grown(_window_sums(constant, 1) >= 8, 3)
+
+
 def _flat_background(planes: np.ndarray) -> np.ndarray:
     """Where a frame has the one colour, of any kind, that much of its outline has all the time."""
     outline = np.concatenate([planes[..., 0], planes[..., -1], planes[..., 0, :], planes[..., -1, :]], axis=-1)
     colour = np.median(outline, axis=(1, 2)).astype(np.uint8)[:, None, None]
-    if _mostly(_distance(outline, colour).max(0) <= _NOISE, 0.75).mean() < 0.4:
+    is_black = colour.max() <= _NOISE  # which dim tissue comes too near to, and the caller finds anyway
+    if is_black or _mostly(_distance(outline, colour).max(0) <= _NOISE, 0.75).mean() < 0.4:
         return np.zeros(planes.shape[2:], bool)
     return _mostly(_distance(planes, colour[..., None]).max(0) <= 2 * _NOISE, 0.5)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from colofast.data.labels import Clip, name_some
@@ -14,13 +14,16 @@ DEFAULT_TEST = 0.2  # the papers' 8:2
 def hold_out(clips: Sequence[Clip], share: float | None = None) -> tuple[list[Clip], list[Clip]]:
     """Returns the training clips and the held-out ones.
 
-    `share` is the share of groups to hold out, and 0 trains on every clip. None follows the table's `split` column
-    where it sets clips aside (`test` clips are then in neither list), and otherwise holds out a tenth, rounded down.
+    `share` is the share of groups to hold out, and 0 trains on every clip. Otherwise `test` clips are in neither list.
+    None follows the table's `split` column where it sets clips aside, and otherwise holds out a tenth, rounded down.
     """
     if share is None and any(clip.split != "train" for clip in clips):
         return _as_the_table_says(clips)
     if share is not None and not 0 <= share < 1:
         raise ValueError(f"holdout is a share of the groups, from 0 to below 1, got {share:g}")
+    if share:
+        _check_whole([replace(clip, split="train") if clip.split == "val" else clip for clip in clips])
+        clips = [clip for clip in clips if clip.split != "test"]
     groups = {clip.group for clip in clips}
     if share is None:
         held = _pick_groups(clips, int(DEFAULT_HOLDOUT * len(groups)))
@@ -31,23 +34,34 @@ def hold_out(clips: Sequence[Clip], share: float | None = None) -> tuple[list[Cl
     return [clip for clip in clips if clip.group not in held], [clip for clip in clips if clip.group in held]
 
 
-def assign_splits(clips: Sequence[Clip], val: float | None = None, test: float | None = None) -> list[Clip]:
+def assign_splits(
+    clips: Sequence[Clip], val: float | None = None, test: float | None = None, kept: Mapping[str, str] | None = None
+) -> list[Clip]:
     """Gives shares of the groups the splits `test` and `val`, spread evenly over the classes.
 
     A share that is None keeps the clips' own split of that name. If they set none aside, it is the default, rounded
-    down; `val` is also drawn where they have only `test`.
+    down; `val` is also drawn where they have only `test`. Groups in `kept` stay in that split, and count to its share.
     """
     check_shares(val, test)
-    own = {clip.split for clip in clips}
+    own, kept = {clip.split for clip in clips}, kept or {}
     anew = {"test": test is not None or own == {"train"}, "val": val is not None or "val" not in own}
     clips = [replace(clip, split="train") if anew.get(clip.split) else clip for clip in clips]
     _as_the_table_says(clips)
-    groups = len({clip.group for clip in clips})
+    given = {clip.group: clip.split for clip in clips}
+    if moved := sorted(
+        group for group, was in kept.items() if given[group] != was and (given[group] != "train" or not anew[was])
+    ):
+        raise ValueError(
+            f"these groups were prepared in another split than the input now gives them: {name_some(moved)}; "
+            "a model may have trained on the earlier one, so prepare into a new folder"
+        )
+    clips = [replace(clip, split=kept.get(clip.group, clip.split)) for clip in clips]
     for split, share, default in ("test", test, DEFAULT_TEST), ("val", val, DEFAULT_HOLDOUT):
         if anew[split]:
-            count = int(default * groups) if share is None else max(round(share * groups), share > 0)
-            held = _pick_evenly([clip for clip in clips if clip.split == "train"], count)
-            if share and not held:
+            count = int(default * len(given)) if share is None else max(round(share * len(given)), share > 0)
+            count -= list(kept.values()).count(split)
+            held = _pick_evenly([clip for clip in clips if clip.split == "train"], count, kept.keys())
+            if share and not held and not kept:
                 raise ValueError(f"no group can go to {split} without taking a class out of training; use --{split} 0")
             clips = [replace(clip, split=split) if clip.group in held else clip for clip in clips]
     return clips
@@ -63,12 +77,19 @@ def _as_the_table_says(clips: Sequence[Clip]) -> tuple[list[Clip], list[Clip]]:
     training = [clip for clip in clips if clip.split == "train"]
     if not training:
         raise ValueError("no clip has the split 'train'; mark some, or use --holdout 0 to train on every clip")
-    if divided := {clip.group for clip in training} & {clip.group for clip in clips if clip.split != "train"}:
-        raise ValueError(
-            f"these groups have clips both in and out of training: {name_some(sorted(divided))}; "
-            "give all of a group's clips one split"
-        )
+    _check_whole(clips)
     return training, [clip for clip in clips if clip.split == "val"]
+
+
+def _check_whole(clips: Sequence[Clip]) -> None:
+    videos: dict[str, dict[str, str]] = defaultdict(dict)  # one of each group's, for each of its splits
+    for clip in clips:
+        videos[clip.group].setdefault(clip.split, clip.video)
+    if divided := sorted(group for group, own in videos.items() if len(own) > 1):
+        raise ValueError(
+            f"these patients have clips in more than one split: {name_some(divided)}, such as "
+            f"{' and '.join(videos[divided[0]].values())}; give all of a patient's clips one split"
+        )
 
 
 def _pick_groups(clips: Sequence[Clip], count: int) -> set[str]:
@@ -83,7 +104,7 @@ def _pick_groups(clips: Sequence[Clip], count: int) -> set[str]:
     return held
 
 
-def _pick_evenly(clips: Sequence[Clip], count: int) -> set[str]:
+def _pick_evenly(clips: Sequence[Clip], count: int, fixed: Collection[str]) -> set[str]:
     """As `_pick_groups`, but each comes from the class that has so far given the smallest share of its groups."""
     classes = _classes_by_group(clips)
     waiting = defaultdict(list)
@@ -98,7 +119,7 @@ def _pick_evenly(clips: Sequence[Clip], count: int) -> set[str]:
         group = waiting[label].pop()
         if not waiting[label]:
             del waiting[label]
-        if group not in held and all(groups_left[own] > 1 for own in classes[group]):
+        if group not in held and group not in fixed and all(groups_left[own] > 1 for own in classes[group]):
             held.add(group)
             groups_left.subtract(classes[group])
     return held

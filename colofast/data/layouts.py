@@ -7,47 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from colofast.data.finding import FOLDER_ATTRIBUTE, Listing, as_text, find_videos, from_class_folders, from_table
-from colofast.data.labels import SPLITS, Clip
-from colofast.data.reading import VIDEO_SUFFIXES, clip_files, is_colour_beside_depth, visible_entries
+from colofast.data.finding import FOLDER_ATTRIBUTE, Listing, as_text
+from colofast.data.labels import Clip
+from colofast.data.reading import clip_files, is_colour_beside_depth
 
 logger = logging.getLogger(__name__)
 
-LAYOUTS = ("auto", "plain")  # plain is class folders or labels.csv, and nothing else
-_TABLES = ("labels.csv", "video-annotations.csv", "hyper-kvasir-video-metadata.csv")
-_PATIENT_COLUMN = re.compile(r"patient([ _-]?(id|no|number))?")
+PUBLIC_TABLES = ("video-annotations.csv", "hyper-kvasir-video-metadata.csv")
 
 
-def list_clips(root: Path, layout: str = "auto", table: Path | None = None) -> Listing:
-    if layout not in LAYOUTS:
-        raise ValueError(f"unknown layout {layout!r}; use {' or '.join(LAYOUTS)}")
-    if not (videos := find_videos(root)):
-        raise ValueError(
-            f"{root} holds no clips; put videos ({' '.join(VIDEO_SUFFIXES)}) or folders of frames in it, "
-            "in one folder per class"
-        )
-    beside = {path.name.lower(): path for path in visible_entries(root)}
-    table = table or next((beside[name] for name in _TABLES[: None if layout == "auto" else 1] if name in beside), None)
-    if table:
-        listing = from_table(table, videos)
-        return replace(listing, clips=list(map(_grouped_by_patient, listing.clips))) if layout == "auto" else listing
-    for name, read in _PUBLIC.items() if layout == "auto" else ():
+def from_public_layout(root: Path, videos: Sequence[str]) -> Listing | None:
+    for name, read in _PUBLIC.items():
         if (listing := read(root, videos)).clips:
             logger.info("Reading %s as %s", root, name)
             used = {root.absolute() / clip.video for clip in listing.clips} | set(listing.annotations.values())
             others = [video for video in videos if root.absolute() / video not in used]
             listing.left_out |= dict.fromkeys(others, f"it is no clip of {name}")
             return listing
-    return from_class_folders(root, videos)
-
-
-def _grouped_by_patient(clip: Clip) -> Clip:
-    """A patient column says who is in the video. It is no class to condition on."""
-    column = next(filter(_PATIENT_COLUMN.fullmatch, clip.labels), None)
-    if column is None:
-        return clip
-    labels = {name: value for name, value in clip.labels.items() if name != column}
-    return replace(clip, group=f"patient {clip.labels[column]}", labels=labels)
+    return None
 
 
 def _matches(pattern: str, root: Path, videos: Sequence[str]) -> dict[str, re.Match[str]]:
@@ -118,26 +95,10 @@ def _depth_sequences(root: Path, videos: Sequence[str]) -> Listing:
     return Listing([Clip(video, as_text(video)) for video in videos])
 
 
-def _split_folders(root: Path, videos: Sequence[str]) -> Listing:
-    """Class folders inside `train/`, `val/` and `test/`."""
-    tops = {video.partition("/")[0] for video in videos}
-    if not {top.lower() for top in tops} <= SPLITS.keys() or not all("/" in video for video in videos):
-        return Listing([])
-    clips = []
-    for top in sorted(tops):
-        inner = [video.partition("/")[2] for video in videos if video.startswith(f"{top}/")]
-        clips += [
-            Clip(f"{top}/{clip.video}", f"{top}/{clip.group}", clip.labels, SPLITS[top.lower()])
-            for clip in from_class_folders(root / top, inner).clips
-        ]
-    return Listing(clips)
-
-
 _PUBLIC: dict[str, Callable[[Path, Sequence[str]], Listing]] = {
     "HyperKvasir's labelled videos": _hyperkvasir,
     "SUN-SEG": _sun_seg,
     "the Colonoscopic dataset": _colonoscopic,
     "SurgVisdom's porcine videos": _surgvisdom,
     "C3VD or SimCol3D": _depth_sequences,
-    "train, val and test folders": _split_folders,
 }

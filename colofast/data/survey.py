@@ -1,6 +1,7 @@
 """A quick look at a recording before it is cut: a few small frames from all over it, for little decoding."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from colofast.data.blank import is_empty, is_frozen, plane_values, thumbnail
-from colofast.data.reading import clip_files, open_video, read_frames, read_image, whole_packets
+from colofast.data.reading import UnusableClip, clip_files, is_video, open_video, read_frames, read_image, whole_packets
 from colofast.data.writing import SYNTHETIC_NOTICE
+from colofast.files import once_for_each_file
 
 _SAMPLES = 12
 _LONG_SIDE = 256
@@ -35,9 +37,11 @@ class Survey:
 def survey(clip: Path) -> Survey:
     """Goes through the whole clip only if the frames that are cheap to reach are blank or still, as a title is."""
     found = Survey()
-    if clip.is_dir():
+    if not is_video(clip):
         found.samples = list(_informative(_shrunk(map(read_image, _spread(clip_files(clip), _SAMPLES)), found)))
-    for places in () if clip.is_dir() else (_SAMPLES, 2):  # key frames may all be alike where the frames between differ
+    for places in (
+        (_SAMPLES, 2) if is_video(clip) else ()
+    ):  # key frames may all be alike where the frames between differ
         if len(found.samples) < _SAMPLES // 2:
             found.samples = list(_informative(_from_keys(clip, places, found)))
     if len(found.samples) < _SAMPLES // 2:
@@ -51,13 +55,28 @@ def survey(clip: Path) -> Survey:
     return found
 
 
+remembered_survey = once_for_each_file(survey)  # for a recording that has many spans
+
+
 def is_synthetic(clip: Path) -> bool:
-    """Whether colofast generated it, by the notice that it leaves in each file."""
-    if not clip.is_dir() and clip.suffix.lower() != ".gif":
+    """Whether colofast made it, by the notice that it leaves in each file."""
+    return SYNTHETIC_NOTICE in _comment(clip)
+
+
+def is_generated(clip: Path) -> bool:
+    """Whether a model made it, which may have learnt from patients. The phantom's notice has no seed."""
+    return bool(re.search(f"{re.escape(SYNTHETIC_NOTICE)} .*seed=", _comment(clip)))
+
+
+def _comment(clip: Path) -> str:
+    if is_video(clip) and clip.suffix.lower() != ".gif":
         with open_video(clip) as stream:
-            return SYNTHETIC_NOTICE in stream.container.metadata.get("comment", "")
-    with clip_files(clip)[0].open("rb") as file:
-        return SYNTHETIC_NOTICE.encode() in file.read(2048)
+            return stream.container.metadata.get("comment", "")
+    try:
+        with clip_files(clip)[0].open("rb") as file:
+            return file.read(2048).decode("latin-1")
+    except OSError as error:
+        raise UnusableClip(f"cannot read {clip}: {error.strerror}") from error
 
 
 def _spread(items: list, most: int) -> list:

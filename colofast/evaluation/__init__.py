@@ -1,7 +1,7 @@
 """Scores, the copy check and the downstream tests of a synthetic dataset, and their report."""
 
+from colofast.copying import CopyCheck, check_copies
 from colofast.evaluation.classifier import Classifier, train_classifier
-from colofast.evaluation.copies import CopyCheck, check_copies
 from colofast.evaluation.metrics import frechet_distance, inception_score
 from colofast.evaluation.report import write_report
 from colofast.evaluation.results import Evaluation

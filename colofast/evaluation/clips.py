@@ -11,7 +11,7 @@ import numpy as np
 
 from colofast.data import Clip, Dataset
 from colofast.data.framing import FramedClip, Framing
-from colofast.data.preparing.cutting import read_masks
+from colofast.data.masks import read_masks
 
 PAPERS_FRAMES = 16
 
@@ -55,8 +55,8 @@ class Clips:
         return replace(self, rows=[row for row in self.rows if keep(row)])
 
     def among(self, rows: Iterable[Clip]) -> "Clips":
-        videos = {row.video for row in rows}
-        return self.where(lambda row: row.video in videos)
+        names = {row.name for row in rows}
+        return self.where(lambda row: row.name in names)
 
     def shrunk(self, longest_side: int) -> "Clips":
         scale = min(1.0, longest_side / max(self.shape[1:]))
@@ -64,7 +64,7 @@ class Clips:
         return replace(self, framing=replace(self.framing, height=height, width=width))
 
     def _framed(self, index: int) -> FramedClip:
-        return FramedClip(self.dataset.path(self.rows[index]), self.framing)
+        return FramedClip(self.dataset.path(self.rows[index]), self.framing, self.rows[index].span)
 
 
 class ArrayStore:

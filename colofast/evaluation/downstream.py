@@ -11,7 +11,7 @@ import torch
 
 from colofast.data import Clip, Dataset, attributes_of
 from colofast.data.labels import name_some
-from colofast.data.provenance import groups_seen_by_generator
+from colofast.data.provenance import Seen
 from colofast.evaluation.classifier import train_classifier
 from colofast.evaluation.clips import Clips, stored
 from colofast.evaluation.metrics import classification_scores, overlap_scores
@@ -56,28 +56,24 @@ class Experiment:
     comparisons: list[Comparison]
 
 
-def check_unseen(synthetic: Dataset, training: Sequence[Clip], test: Sequence[Clip], *, trust: bool) -> bool:
+def check_unseen(synthetic: Dataset, seen: Seen, test: Sequence[Clip], *, trust: bool) -> bool:
     """Raises if the generator saw a test group. Returns False where that is unknown and the user vouches for it."""
     if not test:
         raise ValueError(
             "the downstream tests need held-out patients, and the real clips have none; "
-            "give the --holdout that the generator was trained with, or a split column"
+            "train the generator with a --holdout, or give the clips a split column"
         )
-    test_groups = {clip.group for clip in test}
-    seen = groups_seen_by_generator(synthetic.root, test_groups | {clip.group for clip in training})
-    if leaked := sorted(test_groups.intersection(seen or ())):
+    if leaked := sorted({clip.group for clip in test}.intersection(seen.groups)):
         raise ValueError(
             f"the generator of {synthetic.root} saw the held-out patients {name_some(leaked)}, so a gain on them would "
-            "prove nothing; give the --holdout that it was trained with, or train it again without them"
+            "prove nothing; train it again without them, and without any model or generated clips that saw them"
         )
-    # A record that holds none of the training groups either may only spell the same patients differently.
-    known = bool(seen) and groups_seen_by_generator(synthetic.root, test_groups) is not None
-    if not known and not trust:
+    if not seen.complete and not trust:
         raise ValueError(
-            f"cannot tell whether the generator of {synthetic.root} saw the held-out patients: its dataset.json has no "
-            "full record of training on these groups; if you know that it never saw them, add --trust-holdout"
+            f"cannot tell whether the generator of {synthetic.root} saw the held-out patients: its record is missing, "
+            "or holds video that is not among the real clips; if you know that it never saw them, add --trust-holdout"
         )
-    return known
+    return seen.complete
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from colofast.data.framing import Framing
 from colofast.data.labels import name_some
 from colofast.data.reading import UnusableClip
 from colofast.evaluation.clips import PAPERS_FRAMES, Clips
+from colofast.evaluation.naming import Note
 from colofast.evaluation.settings import Settings
 from colofast.progress import counting
 
@@ -23,7 +24,7 @@ def matching_clips(
     """By default at the synthetic clips' size, and at a length that half of each set reaches. Adds to `notes`."""
     size = (settings.height, settings.width) if settings.height and settings.width else _usual_size(synthetic)
     most = settings.frames or PAPERS_FRAMES
-    framing = Framing(*size, settings.frame_interval, real.needs_cleaning(settings.clean, settings.crop), settings.crop)
+    framing = real.framing(*size, settings.frame_interval, settings.clean, settings.crop, settings.screen)
     sets = {
         "real": Clips(real, real.clips, most, framing),
         "synthetic": Clips(synthetic, synthetic.clips, most, Framing(*size, clean=False)),
@@ -36,13 +37,13 @@ def matching_clips(
         if max(found.values()) < frames:
             raise ValueError(f"no {kind} clip has {frames} frames; use --frames {max(found.values())} or fewer")
         if short := [video for video, length in found.items() if length < frames]:
-            notes.append(f"These {kind} clips have under {frames} frames and are not scored: {name_some(short)}.")
-        rows = [row for row in sets[kind].rows if found.get(row.video, 0) >= frames]
+            notes.append(Note(f"These {kind} clips have under {frames} frames and are not scored: {{}}.", short))
+        rows = [row for row in sets[kind].rows if found.get(row.name, 0) >= frames]
         sets[kind] = replace(sets[kind], rows=rows, frames=frames)
     if not math.isclose(sets["real"].fps, synthetic.fps, rel_tol=0.05):
         notes.append(
             f"The real clips are read at {sets['real'].fps:g} frames a second and the synthetic at "
-            f"{synthetic.fps:g}. If the generator was trained with a --frame-interval, give the same here."
+            f"{synthetic.fps:g}. --frame-interval can bring the real ones in line."
         )
     if lone := sorted(attributes_of(real.clips).keys() ^ attributes_of(synthetic.clips).keys()):
         notes.append(f"Only one of the two sets has these attributes, so they get no scores: {name_some(lone)}.")
@@ -65,10 +66,14 @@ def _lengths(clips: Clips, notes: list[str], step: Callable[[], None]) -> dict[s
     for index, row in enumerate(clips.rows):
         with suppress(UnusableClip):
             if length := len(clips[index]):
-                lengths[row.video] = length
+                lengths[row.name] = length
         step()
     if not lengths:
-        raise ValueError(f"no clip in {clips.dataset.root} can be used: each is damaged, blank, or smaller than --crop")
-    if damaged := [row.video for row in clips.rows if row.video not in lengths]:
-        notes.append(f"These clips are damaged, blank, or smaller than --crop, and not scored: {name_some(damaged)}.")
+        raise ValueError(
+            f"no clip in {clips.dataset.root} can be used: each is damaged, blank, screened out or smaller than --crop"
+        )
+    if damaged := [row.name for row in clips.rows if row.name not in lengths]:
+        notes.append(
+            Note("These clips are damaged, blank, screened out or smaller than --crop, and not scored: {}.", damaged)
+        )
     return lengths

@@ -88,7 +88,7 @@ def i3d(path: str | Path, device: torch.device) -> Network:
 
     if digest == I3D_SHA256:
         return Network("I3D, Kinetics-400", embed, False, "FVD")
-    return other_network(f"{Path(path).name}, SHA-256 {digest[:12]}", embed, per_frame=False)
+    return other_network(f"a file with SHA-256 {digest[:12]}", embed, per_frame=False)
 
 
 def videomae(path: str | Path, device: torch.device) -> Network:
@@ -106,7 +106,7 @@ def videomae(path: str | Path, device: torch.device) -> Network:
         pixels = F.interpolate((to_pixels(clip[:PAPERS_FRAMES], device) + 1) / 2, _VIDEO_SIDE, mode="bilinear")
         return model.forward_features(_as_video(pixels)), None
 
-    return Network(f"VideoMAE-v2 ViT-g, SSv2 ({Path(path).name})", embed, False, "CD-FVD")
+    return Network("VideoMAE-v2 ViT-g, SSv2", embed, False, "CD-FVD")
 
 
 def from_transformers(name: str, device: torch.device, *, per_frame: bool) -> Network:
@@ -138,7 +138,7 @@ def from_transformers(name: str, device: torch.device, *, per_frame: bool) -> Ne
         features = base.last_hidden_state.mean(1) if pooled is None else pooled
         return features.flatten(1), result.logits if classifies and per_frame else None
 
-    return other_network(Path(name).resolve().name if Path(name).is_dir() else name, embed, per_frame=per_frame)
+    return other_network(f"a local {config.model_type}" if Path(name).is_dir() else name, embed, per_frame=per_frame)
 
 
 def _as_video(frames: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from PIL import Image
 
 from colofast.data import SYNTHETIC_NOTICE, Dataset, read_frames
 from colofast.data.reading import visible_entries
-from colofast.data.writing import check_writable
 from colofast.evaluation.clips import Clips
 from colofast.evaluation.results import Evaluation
 from colofast.files import check_free, staged, write_versioned_json
+from colofast.outputs import check_writable
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-evaluation", 1
 HTML_NAME, JSON_NAME = "report.html", "report.json"
@@ -52,6 +52,7 @@ def write_report(evaluation: Evaluation, folder: str | Path, *, overwrite: bool 
         **figures,
         notice=SYNTHETIC_NOTICE,
         show_real=show_real,
+        naming=evaluation.naming,
         synthetic_gallery=list(_gallery(evaluation.synthetic.where(lambda row: may_show and row.video not in hidden))),
         real_gallery=list(_gallery(evaluation.real)) if show_real else [],
         pairs=list(_nearest_pairs(evaluation)) if show_real else [],

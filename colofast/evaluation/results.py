@@ -1,12 +1,14 @@
 """What an evaluation found."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from colofast import __version__
+from colofast.copying import NO_PROOF, CopyCheck, Match
 from colofast.evaluation.clips import Clips
-from colofast.evaluation.copies import NO_PROOF, CopyCheck
 from colofast.evaluation.downstream import Experiment
+from colofast.evaluation.naming import Naming
 from colofast.evaluation.scores import Score
 from colofast.evaluation.settings import Settings
 
@@ -21,13 +23,17 @@ class Evaluation:
     experiments: list[Experiment]
     notes: list[str]  # what was left out, or weakens the result
 
+    @property
+    def naming(self) -> Naming:
+        return Naming(self.real.dataset, self.synthetic.dataset, self.settings.show_real)
+
     def figures(self) -> dict[str, Any]:
         """The content of report.json, from which every number in report.html comes."""
-        frames, height, width = self.synthetic.shape
+        (frames, height, width), naming = self.synthetic.shape, self.naming
         return {
             "colofast": __version__,
-            "real": _summary(self.real),
-            "synthetic": _summary(self.synthetic),
+            "real": _summary(self.real, naming.dataset(self.real.dataset)),
+            "synthetic": _summary(self.synthetic, naming.dataset(self.synthetic.dataset)),
             "protocol": {
                 "frames": frames,
                 "height": height,
@@ -36,24 +42,27 @@ class Evaluation:
                 "holdout": self.settings.holdout,
                 "seed": self.settings.seed,
             },
-            "notes": self.notes,
+            "notes": list(map(naming.note, self.notes)),
             "scores": [asdict(score) for score in self.scores],
-            "copy_check": _copy_figures(self.copies) if self.copies else None,
+            "copy_check": _copy_figures(self.copies, naming) if self.copies else None,
             "downstream": [asdict(experiment) for experiment in self.experiments],
         }
 
 
-def _summary(clips: Clips) -> dict[str, Any]:
+def _summary(clips: Clips, name: str) -> dict[str, Any]:
     dataset = clips.dataset
-    return {"name": dataset.root.resolve().name, "clips": len(dataset.clips), "scored": len(clips), "fps": dataset.fps}
+    return {"name": name, "clips": len(dataset.clips), "scored": len(clips), "fps": dataset.fps}
 
 
-def _copy_figures(check: CopyCheck) -> dict[str, Any]:
+def _copy_figures(check: CopyCheck, naming: Naming) -> dict[str, Any]:
+    def row(match: Match, name: Callable[[str], str]) -> dict[str, Any]:
+        return asdict(match) | {"video": name(match.video), "nearest": naming.real(match.nearest)}
+
     return {
         "caveat": NO_PROOF,
         "threshold": check.threshold,
-        "unchecked": check.unchecked,
+        "unchecked": list(map(naming.either, check.unchecked)),
         "flagged": len(check.flagged),
-        "clips": [asdict(match) | {"flagged": check.flags(match)} for match in check.matches],
-        "real_controls": [asdict(match) for match in check.controls],
+        "clips": [row(match, naming.synthetic) | {"flagged": check.flags(match)} for match in check.matches],
+        "real_controls": [row(match, naming.real) for match in check.controls],
     }

@@ -1,19 +1,23 @@
 """`colofast evaluate` as a function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from colofast.data import hold_out, open_dataset
-from colofast.data.labels import name_some
+from colofast.copying import CopyCheck, check_copies
+from colofast.data import Clip, Dataset, hold_out, open_dataset
+from colofast.data.columns import NO_PATIENT
+from colofast.data.dataset import is_clean_folder, open_listed
+from colofast.data.listing import Reading, list_recordings
+from colofast.data.provenance import Seen, groups_seen_by_generator, recorded_reading
 from colofast.evaluation import networks
 from colofast.evaluation.clips import PAPERS_FRAMES
-from colofast.evaluation.copies import CopyCheck, check_copies
 from colofast.evaluation.downstream import Downstream, Experiment, check_unseen
 from colofast.evaluation.matching import matching_clips
+from colofast.evaluation.naming import Note
 from colofast.evaluation.report import check_output, write_report
 from colofast.evaluation.results import Evaluation
 from colofast.evaluation.scores import score_clips
@@ -33,20 +37,27 @@ def evaluate(
 ) -> Evaluation:
     """Judges the clips under `synthetic` by those under `real`, and writes report.html and report.json in `output`.
 
-    `options` are the fields of `Settings`. What can be refused is refused before any network is trained or run.
+    `options` are the fields of `Settings`, over those that the generator's run read its data with.
+    What can be refused is refused before any network is trained or run.
     """
     settings, notes = Settings(**options), list[str]()
     if output is not None:
         check_output(output, overwrite)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    real_set = open_dataset(real, labels=settings.labels, layout=settings.layout, attributes=settings.attributes)
-    synthetic_set = open_dataset(synthetic)
+    synthetic_set = open_listed(synthetic, Reading(patient=NO_PATIENT), list_recordings)
+    settings = Settings(**_recorded_options(real, synthetic_set, options) | options)
+    reading = {name: getattr(settings, name) for name in ("labels", "layout", "attributes", "patient", "stills")}
+    real_set = open_dataset(real, **reading)
     if "generator" in real_set.description and "generator" not in synthetic_set.description:
         raise ValueError(f"{real} was generated and {synthetic} was not; give the real clips first")
-    training_rows, held_out = hold_out(real_set.clips, settings.holdout)
-    # Validation clips may have chosen the generator's checkpoint, so a table's test clips are preferred.
-    test_rows = [row for row in real_set.clips if row.split == "test" and settings.holdout is None] or held_out
-    if settings.downstream and not check_unseen(synthetic_set, training_rows, test_rows, trust=settings.trust_holdout):
+    seen = groups_seen_by_generator(synthetic_set.root, real_set)
+    try:
+        training_rows, test_rows = _split(real_set, settings.holdout, seen if "holdout" not in options else None)
+    except ValueError:
+        if settings.downstream or "holdout" in options:  # only those tests need patients to be apart
+            raise
+        training_rows, test_rows = [row for row in real_set.clips if row.split == "train"], []
+    if settings.downstream and not check_unseen(synthetic_set, seen, test_rows, trust=settings.trust_holdout):
         notes.append("That the generator never saw the held-out patients was asserted by the user, and not checked.")
     backbones = list(_pretrained_networks(settings, device))
 
@@ -63,9 +74,7 @@ def evaluate(
             backbones.append(small_network(real_clips, settings, device, per_frame=per_frame, progress=progress))
     copies = None
     if settings.copy_check:
-        copies = check_copies(
-            real_set, synthetic_set, training_rows, real_clips.framing, device=device, progress=progress
-        )
+        copies = check_copies(real_set, synthetic_set, training_rows, real_clips.framing, progress=progress)
         notes += _copy_notes(copies)
     scores = score_clips(real_clips, synthetic_clips, backbones, seed=settings.seed, progress=progress)
     del backbones
@@ -75,6 +84,30 @@ def evaluate(
     if output is not None:
         write_report(evaluation, output, overwrite=overwrite)
     return evaluation
+
+
+def _recorded_options(real: str | Path, synthetic: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
+    recorded = recorded_reading(synthetic)
+    if recorded.pop("prepared", None) != is_clean_folder(Path(real)):  # the run saw these recordings in another form
+        return {}
+    if missing := [name for name in recorded.pop("needs", ()) if not (recorded.get(name) or given.get(name))]:
+        raise ValueError(
+            f"the generator was trained with --{missing[0]}, which a shared dataset does not hold; give it"
+        )
+    return {name: value for name, value in recorded.items() if name in Settings.__dataclass_fields__}
+
+
+def _split(real: Dataset, holdout: float | None, seen: Seen | None) -> tuple[list[Clip], list[Clip]]:
+    """Training and test clips. With no split of their own, the test clips are those that the generator never saw."""
+    training, held_out = hold_out(real.clips, holdout)
+    # Validation clips may have chosen the generator's checkpoint, so a table's test clips are preferred.
+    if test := [row for row in real.clips if row.split == "test"]:
+        return [row for row in training if row.split != "test"], test
+    saw = set(seen.groups) if seen and seen.complete and all(row.split == "train" for row in real.clips) else set()
+    groups = len({row.group for row in real.clips})
+    if (not held_out or saw & {row.group for row in held_out}) and groups / 2 <= len(saw) < groups:
+        return [row for row in real.clips if row.group in saw], [row for row in real.clips if row.group not in saw]
+    return training, held_out
 
 
 def _pretrained_networks(settings: Settings, device: torch.device) -> Iterator[networks.Network]:
@@ -92,20 +125,25 @@ def _pretrained_networks(settings: Settings, device: torch.device) -> Iterator[n
 
 def _copy_notes(copies: CopyCheck) -> Iterator[str]:
     if copies.unchecked:
-        yield f"These clips cannot be read to their end, so a copy could be missed: {name_some(copies.unchecked)}."
+        yield Note("These clips cannot be read to their end, so a copy could be missed: {}.", copies.unchecked)
     if not copies.controls:
         yield "The real clips are all of one group, so the copy check has no controls and flags only near duplicates."
     if pairs := [f"{match.video} and {match.nearest}" for match in copies.duplicates]:
-        yield (
-            f"These real clips share a picture but are in different groups: {name_some(pairs)}. If they are one "
-            "patient's, give them one group, or held-out results will look too good."
+        yield Note(
+            "These real clips share a picture but are in different groups: {}. If they are one patient's, give them "
+            "one group. The downstream tests leave out those that are test clips.",
+            pairs,
         )
 
 
 def _run_downstream(downstream: Downstream, copies: CopyCheck | None, notes: list[str]) -> list[Experiment]:
     tested = {row.video for row in downstream.test.rows}
+    pairs = [{match.video, match.nearest} for match in (copies.duplicates if copies else ())]
+    if shared := tested & {video for pair in pairs if not pair <= tested for video in pair}:
+        downstream = replace(downstream, test=downstream.test.where(lambda row: row.video not in shared))
+        downstream.check()
     if leaks := dict.fromkeys(match.video for match in (copies.flagged if copies else ()) if match.nearest in tested):
-        notes.append(f"Left out of the downstream tests, as possible copies of test clips: {name_some([*leaks])}.")
+        notes.append(Note("Left out of the downstream tests, as possible copies of test clips: {}.", [*leaks]))
         downstream = replace(downstream, synthetic=downstream.synthetic.where(lambda row: row.video not in leaks))
     classification, segmentation = downstream.classification(), downstream.segmentation()
     if not classification:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from colofast.data.framing import check_crop
+from colofast.data.framing import check_framing
 
 MAX_FRAMES, MAX_SIDE, MAX_SEEDS = 256, 4096, 100
 
@@ -32,11 +32,14 @@ class Settings:
     width: int | None = None
     frames: int | None = None
     frame_interval: int = 1  # of the real clips
-    # How the real clips are found and cropped, as for `train`.
+    # How the real clips are found and cropped. `evaluate` takes these, and the two above, from the record.
     labels: str | Path | None = None
     layout: str = "auto"
     attributes: Sequence[str] = ()
+    patient: str | None = None
+    stills: bool = False
     crop: str = "auto"
+    screen: str | None = None
     clean: bool = True
     frame_network: str = "inception"
     video_network: str = "none"
@@ -52,7 +55,7 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_crop(self.crop, self.clean)
+        check_framing(self.crop, self.clean, self.screen)
         if self.preset not in PRESETS:
             raise ValueError(f"there is no preset {self.preset!r}; use {' or '.join(PRESETS)}")
         if (self.height is None) != (self.width is None):

@@ -8,11 +8,29 @@ from torch import Tensor
 
 Attributes = Mapping[str, Sequence[str]]
 
+# Far above any published model, and low enough that a damaged config.json is refused before anything is built.
+MAX_WIDTH = 16_384  # of whatever has no limit of its own below
+LIMITS = {"depth": 256, "res_blocks": 16, "frames": 4096, "patch_size": 256, "downscale": 256, "vocab_size": 2**20}
+LIMITS |= {"grid_size": 1024, "layers_per_block": 16, "transformer_layers_per_block": 16}
+MAX_LEVELS = 8  # of a UNet or a tokenizer
+
 
 def check_positive(config: Any, *names: str) -> None:
     for name in names:
         if not isinstance(value := getattr(config, name), int) or value < 1:
             raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        check_limit(name, value)
+
+
+def check_limit(name: str, value: Any) -> None:
+    """For a number, or a tuple with one for each level."""
+    if isinstance(value, tuple):
+        if len(value) > MAX_LEVELS:
+            raise ValueError(f"{name} may have at most {MAX_LEVELS} entries, not {len(value)}")
+        for entry in value:
+            check_limit(name, entry)
+    elif isinstance(value, int | float) and value > (most := LIMITS.get(name, MAX_WIDTH)):
+        raise ValueError(f"{name} must be at most {most:,}, not {value}")
 
 
 def check_shares(config: Any, *names: str) -> None:

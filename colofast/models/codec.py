@@ -1,8 +1,9 @@
 """Frames to latents and back, through diffusers' autoencoder made fast by `patch`, or as plain pixels."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from colofast import ops
 from colofast.models.checks import check_finite
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_VAE = "stabilityai/sd-vae-ft-mse"
 NO_VAE = "none"
@@ -64,6 +67,19 @@ class FrameCodec(nn.Module):
     def device(self) -> torch.device:
         return self.vae.device
 
+    @property
+    def is_half(self) -> bool:
+        return next(self.parameters()).dtype == torch.float16
+
+    def widened(self) -> Self:
+        """Itself, in fp32 from now on. Some VAEs, such as SDXL's, have activations past the range of fp16."""
+        if self.is_half:
+            logger.info("The VAE %s overflows fp16, so it runs in fp32", self.name)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)  # another stream may still be reading the weights
+            self.float()
+        return self
+
     @classmethod
     def load(cls, name: str | Path = DEFAULT_VAE) -> "FrameCodec":
         """From a folder or a Hub id. The name "none" gives the `PixelCodec`."""
@@ -87,6 +103,8 @@ class FrameCodec(nn.Module):
             finite.append(posterior.parameters.isfinite().all())  # `logvar` is clamped, which hides infinity
             means.append((posterior.mean.float() - self._shift) * self._scale)
             deviations.append((posterior.logvar.float() / 2).exp() * self._scale)
+        if not all(finite) and self.is_half:
+            return self.widened().encode(frames)
         self.check_finite(finite, "encoding")
         return torch.cat(means).contiguous(), torch.cat(deviations).contiguous()
 
@@ -113,6 +131,8 @@ class FrameCodec(nn.Module):
     def decode(self, latents: Tensor) -> Tensor:
         """Scaled latents (N, channels, h, w) -> uint8 (N, H, W, 3)."""
         frames, finite = zip(*map(self, self.split(latents)), strict=True)
+        if not all(finite) and self.is_half:
+            return self.widened().decode(latents)
         self.check_finite(finite)
         return torch.cat(frames)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from colofast.models.checks import check_limit, check_positive, check_shares, checked_attributes, preset_fields
 from colofast.sampling import PREDICTIONS, TRAIN_STEPS
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -43,10 +44,9 @@ class ColoDiffConfig:
     def __post_init__(self) -> None:
         # JSON gives lists; a configuration should equal itself after saving.
         object.__setattr__(self, "latent_size", tuple(self.latent_size))
-        object.__setattr__(self, "attributes", {name: tuple(values) for name, values in self.attributes.items()})
-        for name in "depth", "width", "heads", "patch_size", "channels", "frames":
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        object.__setattr__(self, "attributes", checked_attributes(self.attributes))
+        check_positive(self, "depth", "width", "heads", "patch_size", "channels", "frames")
+        check_limit("latent_size", self.latent_size)
         if self.width % self.heads or self.width % 4:
             raise ValueError(f"width {self.width} must be a multiple of 4 and of the {self.heads} heads")
         if len(self.latent_size) != 2 or any(side < 1 or side % self.patch_size for side in self.latent_size):
@@ -55,22 +55,15 @@ class ColoDiffConfig:
             )
         if self.prediction not in PREDICTIONS:
             raise ValueError(f"prediction must be 'noise', 'v' or 'clean', not {self.prediction!r}")
-        for name in "label_dropout", "context_share":
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
+        check_shares(self, "label_dropout", "context_share")
         if self.max_context_frames < 0:
             raise ValueError(f"max_context_frames must be 0 or more, not {self.max_context_frames}")
         if not isinstance(self.context_noise, int) or not 0 <= self.context_noise < TRAIN_STEPS:
             raise ValueError(f"context_noise is a timestep from 0 to {TRAIN_STEPS - 1}, not {self.context_noise!r}")
-        for name, values in self.attributes.items():
-            if not values or len(set(values)) != len(values) or not all(isinstance(value, str) for value in values):
-                raise ValueError(f"attribute {name!r} needs one or more distinct strings, not {values}")
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:
-        if name not in PRESETS:
-            raise ValueError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
-        return cls(**PRESETS[name] | overrides)
+        return cls(**preset_fields(PRESETS, name) | overrides)
 
     @property
     def out_channels(self) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from colofast.models.checks import check_limit, check_positive, check_shares, preset_fields
+
 DEPTH_ENTERS_AFTER = "down_blocks.0"
 
 
@@ -60,21 +62,18 @@ class DepthPilotConfig:
         object.__setattr__(self, "unet", {name: _frozen(value) for name, value in dict(self.unet).items()})
         for name in "latent_size", "asd_after":
             object.__setattr__(self, name, _frozen(getattr(self, name)))
-        for name in "channels", "embedding_width", "downscale", "frames", "depth_width", "grid_size":
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        check_positive(self, "channels", "embedding_width", "downscale", "frames", "depth_width", "grid_size")
+        for name, value in ("latent_size", self.latent_size), *self.unet.items():
+            check_limit(name, value)
         if self.downscale & (self.downscale - 1):
             raise ValueError(f"downscale must be a power of two, not {self.downscale}")
         if len(self.latent_size) != 2 or min(self.latent_size) < 1:
             raise ValueError(f"latent_size must be a positive height and width, not {self.latent_size}")
-        if not 0 <= self.image_dropout <= 1:
-            raise ValueError(f"image_dropout must be between 0 and 1, not {self.image_dropout}")
+        check_shares(self, "image_dropout")
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:
-        if name not in PRESETS:
-            raise ValueError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
-        return cls(**PRESETS[name] | overrides)
+        return cls(**preset_fields(PRESETS, name) | overrides)
 
     @classmethod
     def of_unet(cls, settings: Mapping[str, Any], **overrides: Any) -> Self:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from colofast.models.checks import check_positive, preset_fields
+from colofast.models.checks import check_limit, check_positive, preset_fields
 
 _SMALL = {"patch_size": 4, "res_blocks": 1, "groups": 8, "latent_channels": 64, "vocab_size": 512}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -30,6 +30,7 @@ class VQTokenizerConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "widths", tuple(self.widths))  # JSON gives a list
         check_positive(self, "res_blocks", "latent_channels", "vocab_size", "code_dim", "groups", "patch_size")
+        check_limit("widths", self.widths)
         if not self.widths or any(not isinstance(w, int) or w < 1 or w % self.groups for w in self.widths):
             raise ValueError(f"widths must be one or more multiples of the {self.groups} groups, not {self.widths}")
 

@@ -52,6 +52,11 @@ class Pipeline(ABC):
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
 
+    def frozen_parts(self) -> dict[str, nn.Module]:
+        """The modules besides the model, such as its VAE."""
+        held = {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
+        return {name: part for name, part in held.items() if self.model not in part.modules()}
+
     def to(self, device: str | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None) -> Self:
         """Move in place. Unless a dtype is given, a move to a GPU makes it `GPU_DTYPE` and a move to the CPU fp32."""
         if isinstance(device, torch.dtype):

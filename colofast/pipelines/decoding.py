@@ -33,6 +33,7 @@ class Decoding:
 
     def __init__(self, codec: FrameCodec, graphs: GraphCache | None, latents: Tensor, video: Tensor) -> None:
         self.latents, self._video, self._codec = latents, video, codec
+        self._is_half = codec.is_half  # an earlier clip may find that it overflows before this one is read
         self._finite_chunks: list[Tensor] = []  # on the host; each lands with its chunk's frames
         self._in_flight: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
 
@@ -58,6 +59,9 @@ class Decoding:
             raise ValueError(
                 "sampling gave NaN or infinity: the weights are damaged, or overflow this precision; try bf16 or fp32"
             )
+        if self._is_half and not all(self._finite_chunks):
+            self._video.flatten(0, 1).copy_(self._codec.widened().decode(self.latents.flatten(0, 1)))
+            self._finite_chunks.clear()
         self._codec.check_finite(self._finite_chunks)
         return self._video.numpy()
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from colofast.models.checkpoints import first_line
-from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE
+from colofast.pipelines.storage import CONFIG_FILE, PARTS_FOLDER, WEIGHTS_FILE
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _ENDOGEN_FILES = "https://github.com/CUHK-AIM-Group/EndoGen/releases/download/models/"
@@ -49,6 +49,15 @@ def built_in(name: str | Path) -> Path | Release | None:
     return None if is_own else BUILT_IN.get(str(name))
 
 
+def public_name(name: str | Path, otherwise: str) -> str:
+    """A Hub id or a built-in name as it is. Any part of a path can name people and places."""
+    path = Path(name).expanduser()
+    is_local = not built_in(name) and (
+        isinstance(name, Path) or path.exists() or len(path.parts) != 2 or path.is_absolute()
+    )
+    return otherwise if is_local else str(name)
+
+
 def is_checkpoint_file(source: str | Path) -> bool:
     """Goes by the suffix too, so that a mistyped file name is not taken for a Hub id."""
     path = Path(source).expanduser()
@@ -73,6 +82,6 @@ def model_folder(name: str | Path) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE, f"{PARTS_FOLDER}/*"]))
     except Exception as error:  # the Hub's errors share no base class
         raise ValueError(f"{name} is no folder here, and cannot be downloaded: {first_line(error)}") from error

@@ -19,7 +19,10 @@ from colofast.files import read_versioned_json, staged, write_versioned_json
 from colofast.models import ColoDiff, ColoDiffConfig, EndoGen, EndoGenConfig, VQTokenizer, VQTokenizerConfig
 from colofast.models.checkpoints import read_weights
 
-FORMAT, VERSION = "colofast model", 2
+FORMAT, VERSION = "colofast model", 3
+_VERSION_WITHOUT_PARTS = 2  # written where it will do, so that more releases open the model
+PARTS_FOLDER = "parts"  # frozen parts inside the model's own folder, each recorded as "./parts/<key>"
+FROZEN_KEYS = ("vae", "tokenizer", "svd", "image_encoder")  # of config.json; "base" holds one too, as its "name"
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
@@ -48,6 +51,11 @@ def kind_name(model: Any) -> str:
 
 def save_model(folder: str | Path, model: Any, vae_name: str = "", fps: float = 0.0, overwrite: bool = False) -> None:
     """Write the two files into `folder`, with the weights in their present dtype."""
+    write_folder(folder, *describe_model(model, vae_name, fps), overwrite)
+
+
+def describe_model(model: Any, vae_name: str, fps: float) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The fields and weights for `write_folder`."""
     name = kind_name(model)
     kind, weights = KINDS[name], model.state_dict()
     with torch.device("meta"):
@@ -56,7 +64,7 @@ def save_model(folder: str | Path, model: Any, vae_name: str = "", fps: float = 
     fields: dict[str, Any] = {"model_class": name, "model": asdict(model.config)}
     if kind.autoencoder:
         fields = {"pipeline_class": f"{name}Pipeline", **fields, kind.autoencoder: vae_name, "fps": fps}
-    write_folder(folder, fields, weights, overwrite)
+    return fields, weights
 
 
 def load_model(folder: str | Path, expected: str | None = None) -> SavedModel:
@@ -85,17 +93,19 @@ def write_folder(
     config = dict(fields["model"])
     if "attributes" in config:  # a list, because their order is that of the class tables, and JSON tools sort keys
         config["attributes"] = [{"name": name, "values": values} for name, values in config["attributes"].items()]
+    has_parts = any(name == inside(key) for key, name in frozen_names(fields).items())
+    version = VERSION if has_parts else _VERSION_WITHOUT_PARTS
     with (
         staged(Path(folder, CONFIG_FILE), overwrite=overwrite) as config_path,
         staged(Path(folder, WEIGHTS_FILE), overwrite=overwrite) as weights_path,
     ):
-        write_versioned_json(config_path, FORMAT, VERSION, {**fields, "model": config})
+        write_versioned_json(config_path, FORMAT, version, {**fields, "model": config})
         save_file({name: value.contiguous() for name, value in weights.items()}, weights_path)
         shutil.copymode(config_path, weights_path)  # safetensors makes its file private, whatever the umask
 
 
 def read_description(folder: str | Path, expected: str | None = None) -> dict[str, Any]:
-    """The fields that `write_folder` was given."""
+    """The fields that `write_folder` was given, with the whole path of each part that is inside `folder`."""
     if not Path(folder, CONFIG_FILE).exists():
         raise ValueError(f"{folder} is not a model folder or a run: it has no {CONFIG_FILE}")
     fields = read_versioned_json(Path(folder, CONFIG_FILE), FORMAT, VERSION)
@@ -103,9 +113,24 @@ def read_description(folder: str | Path, expected: str | None = None) -> dict[st
         found, config = str(fields["model_class"]), dict(fields["model"])
         if "attributes" in config:
             config["attributes"] = {attribute["name"]: attribute["values"] for attribute in config["attributes"]}
+        own = (key for key, name in frozen_names(fields).items() if name == inside(key))
+        fields = with_frozen_names(fields, {key: str(Path(folder, PARTS_FOLDER, key).resolve()) for key in own})
     if expected not in (None, found):
         raise ValueError(f"{folder} holds a model of class {found}, and this needs {expected}")
     return fields | {"model_class": found, "model": config}
+
+
+def inside(key: str) -> str:
+    return f"./{PARTS_FOLDER}/{key}"
+
+
+def frozen_names(fields: Mapping[str, Any]) -> dict[str, str]:
+    names = {key: str(fields[key]) for key in FROZEN_KEYS if fields.get(key)}
+    return names | ({"base": fields["base"]["name"]} if "base" in fields else {})
+
+
+def with_frozen_names(fields: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    return {**fields, **names} | ({"base": {**fields["base"], "name": names["base"]}} if "base" in names else {})
 
 
 def read_folder_weights(folder: str | Path) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from colofast.data import Clip
 from colofast.synthesis.plan import Plan, clip_seed
 
 _COLUMNS = ("video", "model", "seed", "source")
+MAX_REPLACEMENTS = 3  # of a clip that the copy check flags, before it is given up
 
 
 class Catalogue:
@@ -15,15 +16,23 @@ class Catalogue:
         self, plan: Plan, model: str, seed: int, suffix: str, sources: Sequence[Clip] = (), sampler: str | None = None
     ) -> None:
         self.plan, self.model, self._seed, self._suffix = plan, model, seed, suffix
+        self.attempts: dict[int, int] = {}  # how often the copy check has flagged a clip, by its index
         self._settings = {"sampler": sampler} if sampler else {}
-        self._clip_numbers = {clip.video: number for number, clip in enumerate(sources, start=1)}
-        self._group_numbers = {clip.group: self._clip_numbers[clip.video] for clip in reversed(sources)}
+        self._clip_numbers = {clip.name: number for number, clip in enumerate(sources, start=1)}
+        self._group_numbers = {clip.group: self._clip_numbers[clip.name] for clip in reversed(sources)}
+
+    def indices(self) -> Iterator[int]:
+        """Of the clips that the dataset has."""
+        return filter(self.has, range(len(self.plan)))
+
+    def has(self, index: int) -> bool:
+        return self.attempts.get(index, 0) <= MAX_REPLACEMENTS
 
     def video(self, index: int) -> str:
         return f"clips/{index + 1:06}{self._suffix}"
 
     def seed(self, index: int) -> int:
-        return clip_seed(self._seed, index)
+        return clip_seed(self._seed, index, self.attempts.get(index, 0))
 
     def row(self, index: int) -> Clip:
         """Clips from one patient's depth share a group, so that a later split keeps them together."""
@@ -40,8 +49,8 @@ class Catalogue:
     def manifest(self) -> Iterator[list[str]]:
         attributes = list(dict.fromkeys(name for template in self.plan.templates() for name in template.labels))
         yield [*_COLUMNS, *(f"label {name}" if name in _COLUMNS else name for name in attributes)]
-        for index in range(len(self.plan)):
+        for index in self.indices():
             labels, source = self.plan[index]
-            number = self._clip_numbers.get(source.video, "") if source else ""
+            number = self._clip_numbers.get(source.name, "") if source else ""
             facts = self.video(index), self.model, str(self.seed(index)), str(number)
             yield [*facts, *(labels.get(name, "") for name in attributes)]

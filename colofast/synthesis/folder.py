@@ -1,6 +1,6 @@
 """The folder of a synthetic dataset, and what lets a stopped run continue.
 
-generate.json    what the clips depend on; written first
+generate.json    what the clips depend on, and which were flagged as copies; written first
 clips/000001.mp4 each is renamed into place, so one that has such a name is whole
 manifest.csv, labels.csv
 dataset.json     written last: without it the folder is unfinished
@@ -16,12 +16,14 @@ import numpy as np
 
 from colofast.data.dataset import FORMAT_NAME, FORMAT_VERSION
 from colofast.data.finding import GENERATE_FILE
-from colofast.data.labels import Clip, name_some, write_labels, write_table
+from colofast.data.labels import Clip, name_some, write_labels
 from colofast.data.reading import visible_entries
-from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, check_writable, write_mp4_quickly
+from colofast.data.tables import write_table
+from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, write_mp4_quickly
 from colofast.files import read_versioned_json, staged, write_versioned_json
+from colofast.outputs import check_writable
 
-_JOB_FORMAT, _JOB_VERSION = "colofast-generate", 1
+_JOB_FORMAT, _JOB_VERSION = "colofast-generate", 2
 _TABLES = ("dataset.json", "labels.csv", "manifest.csv")
 _OWN_CLIP = re.compile(r"\d{6,}(\.mp4)?")
 
@@ -40,6 +42,7 @@ class SyntheticFolder:
         self.earlier: dict[str, Any] = {}  # the job that is being continued
         if is_ours and not overwrite:
             self.earlier = read_versioned_json(self.path / GENERATE_FILE, _JOB_FORMAT, _JOB_VERSION)
+        self.attempts = {int(index): count for index, count in self.earlier.pop("flagged", {}).items()}
 
     def check_same(self, job: Mapping[str, Any]) -> None:
         changed = [name for name in {**self.earlier, **job} if self.earlier.get(name) != job.get(name)]
@@ -62,8 +65,19 @@ class SyntheticFolder:
             unwanted += [path for path in clips.glob("*") if _OWN_CLIP.fullmatch(path.name)]
         for path in unwanted:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        self._write_job(job, self.attempts)
+
+    def discard(self, videos: Iterable[str], job: Mapping[str, Any], attempts: Mapping[int, int]) -> None:
+        """In this order, a kill between the two only has the same clips made and flagged again."""
+        for path in (self.path / video for video in videos):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._write_job(job, attempts)
+
+    def _write_job(self, job: Mapping[str, Any], attempts: Mapping[int, int]) -> None:
         with staged(self.path / GENERATE_FILE, overwrite=True) as temporary:
-            write_versioned_json(temporary, _JOB_FORMAT, _JOB_VERSION, job)
+            write_versioned_json(
+                temporary, _JOB_FORMAT, _JOB_VERSION, {**job, "flagged": dict(sorted(attempts.items()))}
+            )
 
     def write_clip(self, video: str, frames: np.ndarray, fps: float, details: str) -> None:
         """Compressed as `prepare` does it, or a classifier could tell real from synthetic by that alone."""

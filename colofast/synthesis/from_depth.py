@@ -1,6 +1,5 @@
 """What DepthPilot takes from a real clip: its depth and its first frame, framed as they are in training."""
 
-import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 
 from colofast.data import Clip, Dataset
+from colofast.data.depth_direction import check_depth_direction
 from colofast.data.depth_files import read_depth
-from colofast.data.framing import FramedClip, Framing
+from colofast.data.framing import FramedClip
 from colofast.data.reading import UnusableClip
 from colofast.models.depth_estimator import DepthEstimator
 from colofast.pipelines.depthpilot import DepthPilotPipeline
@@ -35,11 +35,16 @@ class FromDepth:
 
         interval = dataset.fps / pipe.fps  # a whole number, if the model was trained on these clips
         interval = max(round(interval), 1) if abs(interval - round(interval)) < 0.01 else 1
-        self._framing = Framing(size[0], size[1], interval, clean=not dataset.is_clean)
+        self._framing = dataset.framing(size[0], size[1], interval)
         self._estimator = DepthEstimator.load(depth_model).to(pipe.device) if depth_model and config.pda else None
         self._reads_depth = config.pda and self._estimator is None
         if self._reads_depth and not any(dataset.annotation(clip, "depth") for clip in dataset.clips):
             raise ValueError(f"{dataset.root} has no depth; put it in its folder depth, or give --depth-model")
+        if self._reads_depth and not dataset.is_clean:
+            check_depth_direction(dataset, dataset.clips, inverse_depth)
+
+    def frozen_parts(self) -> dict[str, torch.nn.Module]:
+        return {"depth_model": self._estimator} if self._estimator else {}
 
     def is_usable(self, clip: Clip) -> bool:
         """Reads it, so that a bad clip is passed over now and does not stop the work hours in."""
@@ -60,13 +65,13 @@ class FromDepth:
         return self._pipe(given, images, generator=generators, progress=False, **self._sampling).frames
 
     def _read(self, clip: Clip) -> tuple[np.ndarray, np.ndarray | None]:
-        framed = FramedClip(self._dataset.path(clip), self._framing)
+        framed = FramedClip(self._dataset.path(clip), self._framing, clip.span)
         items: Any = framed.frames()
         if self._reads_depth:
             if (path := self._dataset.annotation(clip, "depth")) is None:
                 raise UnusableClip(f"{framed.path} has no depth")
             items = framed.annotated(items, read_depth(path, bool(self._inverse)), path)
-        if len(start := list(itertools.islice(items, self._frames))) < self._frames:
-            raise UnusableClip(f"{framed.path} gives {len(start)} frames, and a clip takes {self._frames}")
+        if not (start := next((run for run in framed.runs(items, self._frames) if len(run) == self._frames), None)):
+            raise UnusableClip(f"{framed.path} has no {self._frames} usable frames in a row, which a clip takes")
         _, frames, *depth = map(np.stack, zip(*start, strict=True))
         return frames, depth[0] if depth else None

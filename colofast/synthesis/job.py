@@ -1,9 +1,13 @@
 """Plans a dataset, shares its batches among the processes, and writes it."""
 
+import hashlib
+import json
 import logging
 import secrets
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +19,14 @@ from accelerate.utils import broadcast_object_list
 
 from colofast.data import Clip, Dataset, hold_out, weights_digest
 from colofast.data.labels import name_some
-from colofast.data.provenance import generator_record
+from colofast.data.provenance import Learnt, generator_record, keep_private_note, learnt_from
 from colofast.data.writing import check_fps
+from colofast.outputs import check_apart, holding_output
 from colofast.pipelines import Pipeline
+from colofast.pipelines.sources import public_name
 from colofast.progress import progress_bar
-from colofast.synthesis.catalogue import Catalogue
+from colofast.synthesis.catalogue import MAX_REPLACEMENTS, Catalogue
+from colofast.synthesis.copies import CopyGuard
 from colofast.synthesis.folder import SyntheticFolder
 from colofast.synthesis.makers import label_attributes, maker_for, takes_depth
 from colofast.synthesis.plan import Plan, plan_from_attributes, plan_from_clips
@@ -32,6 +39,7 @@ MAX_BATCH_SIZE = 1024
 _WRITING_THREADS = 4
 
 
+@holding_output
 def generate_dataset(
     pipe: Pipeline,
     output: str | Path,
@@ -47,6 +55,7 @@ def generate_dataset(
     batch_size: int = 8,
     lossless: bool = False,
     fps: float | None = None,
+    copy_check: bool = True,
     overwrite: bool = False,
     progress: bool = True,
     **sampling: Any,
@@ -55,7 +64,8 @@ def generate_dataset(
 
     It has `per_class` clips of each class, or as many as `balance` the training clips of `source`. `model` is what
     `pipe` was loaded from, which tells whose video it was trained on. `sampling` goes to the pipeline. Where `seed`
-    or `sampler` is None, a dataset that was begun keeps its own.
+    or `sampler` is None, a dataset that was begun keeps its own. With `copy_check`, clips that copy `source` or the
+    model's training data are replaced.
     """
     folder = SyntheticFolder(output, overwrite)
     processes, _ = join_processes(pipe.device.type)
@@ -70,6 +80,9 @@ def generate_dataset(
             f"{output} lies inside {source.root}, where its clips would pass for real; name another folder"
         )
 
+    if source:
+        check_apart(output, [source.root, *map(source.path, source.clips)])
+
     lineage, attributes = trace_lineage(model), label_attributes(pipe, source)
     if (sampler := _choose_sampler(pipe, folder, sampler)) is not None:
         sampling["sampler"] = sampler
@@ -80,38 +93,85 @@ def generate_dataset(
         plan = plan_from_clips(
             _training_clips(source, lineage), attributes, per_class, by, label or {}, maker.is_usable
         )
+    used = {name: attributes[name] for template in plan.templates() for name in template.labels}
+    lineage.check_shareable(used, "name the other classes with --by")
     if seed is None:
         seed = _as_in_main_process(folder.earlier.get("seed", secrets.randbelow(2**31)))
     settings = {name: value for name, value in sampling.items() if value is not None}
     if "depth_model" in settings:
-        settings["depth_model"] = _public_name(settings["depth_model"])
+        settings["depth_model"] = public_name(settings["depth_model"], "a local model")
     job = {"seed": seed, **settings, "fps": fps, "lossless": lossless, "fp8": getattr(pipe, "fp8", False)}
-    job |= {"weights and precision": weights_digest(pipe.model), "classes and counts": plan.digest()}
+    numbers = {clip.name: number for number, clip in enumerate(source.clips if source else ())}
+    job |= {"weights and precision": weights_digest(pipe.model)}
+    job |= {"classes and counts": plan.digest(lambda clip: numbers[clip.name])}
+    job["frozen parts"] = {
+        name: weights_digest(part) for name, part in (pipe.frozen_parts() | maker.frozen_parts()).items()
+    }
+    if folder.earlier:
+        _upgrade(folder.earlier, job, plan, sampling.get("depth_model"))
     folder.check_same(job)
 
-    name = _public_name(model) if model else type(pipe.model).__name__
+    name = public_name(model, type(pipe.model).__name__) if model else type(pipe.model).__name__
     sources = source.clips if source and takes_depth(pipe) else ()
     catalogue = Catalogue(plan, name, seed, "" if lossless else ".mp4", sources, sampler)
+    catalogue.attempts = dict(folder.attempts)
     if processes.is_main_process:
         logger.info("%s", name_some([f"{share.name} ({share.count})" for share in plan.shares], limit=20))
 
-    def make(batch: range) -> np.ndarray:
+    def make(batch: Sequence[int]) -> np.ndarray:
         generators = [torch.Generator().manual_seed(catalogue.seed(index)) for index in batch]
         return maker([plan[index] for index in batch], generators)
 
-    # A batch that lacks any clip is made whole again, so that a resumed run rounds as an unbroken one does.
-    batches = (range(first, min(first + batch_size, len(plan))) for first in range(0, len(plan), batch_size))
-    waiting = _as_in_main_process([each for each in batches if not all(map(folder.has, map(catalogue.video, each)))])
-    own = waiting[processes.process_index :: processes.num_processes]
-    made = _after_the_first(map(make, own), partial(_in_main_process, partial(folder.begin, job)))
-    done = len(plan) - sum(map(len, waiting))
-    with progress_bar("Generating", len(plan), done=done, show=progress and processes.is_main_process) as advance:
-        for turn in _write(folder, catalogue, fps, zip(made, own, strict=True)):
-            round_of_batches = waiting[turn * processes.num_processes : (turn + 1) * processes.num_processes]
-            advance("", items=sum(map(len, round_of_batches)))
+    def make_all(waiting: list[Any], title: str, total: int, after_the_first: Callable[[], None]) -> None:
+        own, count = waiting[processes.process_index :: processes.num_processes], processes.num_processes
+        made = _after_the_first(map(make, own), after_the_first)
+        done = total - sum(map(len, waiting))
+        with progress_bar(title, total, done=done, show=progress and processes.is_main_process) as advance:
+            for turn in _write(folder, catalogue, fps, zip(made, own, strict=True)):
+                advance("", items=sum(map(len, waiting[turn * count : (turn + 1) * count])))
+        processes.wait_for_everyone()
 
-    _in_main_process(partial(_finish, folder, catalogue, fps, lineage, bool(sources)))
+    # A batch that lacks any clip is made whole again, so that a resumed run rounds as an unbroken one does.
+    batches = _batches(range(len(plan)), batch_size)
+    waiting = [each for each in batches if not all(folder.has(catalogue.video(i)) for i in filter(catalogue.has, each))]
+    make_all(
+        _as_in_main_process(waiting), "Generating", len(plan), partial(_in_main_process, partial(folder.begin, job))
+    )
+    if _as_in_main_process(folder.is_finished):  # its tables may have been edited since
+        return plan
+
+    with closing(
+        CopyGuard(lineage, source, enabled=copy_check and processes.is_main_process, progress=progress)
+    ) as guard:
+        unchecked = list(catalogue.indices())
+        while flagged := _as_in_main_process(guard.flagged(folder.path, {catalogue.video(i): i for i in unchecked})):
+            catalogue.attempts |= {index: catalogue.attempts.get(index, 0) + 1 for index in flagged}
+            _in_main_process(partial(folder.discard, map(catalogue.video, flagged), job, catalogue.attempts))
+            unchecked = list(filter(catalogue.has, flagged))
+            make_all(_batches(unchecked, batch_size), "Replacing copies", len(unchecked), lambda: None)
+    if not any(map(catalogue.has, range(len(plan)))):
+        raise ValueError(
+            f"every clip was flagged as a copy of real video, {MAX_REPLACEMENTS + 1} times, so {output} holds none; "
+            "train on more patients. To look at them, add --overwrite --no-copy-check, and share none"
+        )
+    learnt = lineage.learnt
+    if source and sources:
+        learnt |= learnt_from(source, [template.source for template in plan.templates() if template.source])
+    _in_main_process(partial(_finish, folder, catalogue, job, learnt, lineage.reading, guard.has_run))
     return plan
+
+
+def _batches(indices: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [indices[first : first + size] for first in range(0, len(indices), size)]
+
+
+def _upgrade(earlier: dict[str, Any], job: Mapping[str, Any], plan: Plan, depth_model: str | None) -> None:
+    """Version 1 has no digests of the frozen parts, and has names where version 2 has none."""
+    earlier.setdefault("frozen parts", job["frozen parts"])
+    if earlier.get("classes and counts") == plan.digest(lambda clip: (clip.video, clip.group)):
+        earlier["classes and counts"] = job["classes and counts"]
+    if depth_model and earlier.get("depth_model") == Path(depth_model).resolve().name:
+        earlier["depth_model"] = job["depth_model"]
 
 
 def _choose_sampler(pipe: Pipeline, folder: SyntheticFolder, asked: str | None) -> str | None:
@@ -123,12 +183,6 @@ def _choose_sampler(pipe: Pipeline, folder: SyntheticFolder, asked: str | None) 
     if folder.earlier:  # a record that names no sampler stands for the model's first-order one
         folder.earlier.setdefault("sampler", "euler" if takes_depth(pipe) else "ddim")
     return folder.earlier.get("sampler", pipe.SAMPLERS[0]) if asked is None else asked
-
-
-def _public_name(model: str | Path) -> str:
-    """A Hub id or a built-in name as it is, and a path's last part: the rest can name people and places."""
-    path = Path(model).expanduser()
-    return path.resolve().name if path.exists() or path.is_absolute() else str(model)
 
 
 def _training_clips(source: Dataset, lineage: Lineage) -> list[Clip]:
@@ -148,12 +202,12 @@ def _after_the_first(batches: Iterator[np.ndarray], then: Callable[[], None]) ->
 
 
 def _write(
-    folder: SyntheticFolder, catalogue: Catalogue, fps: float, batches: Iterator[tuple[np.ndarray, range]]
+    folder: SyntheticFolder, catalogue: Catalogue, fps: float, batches: Iterator[tuple[np.ndarray, Sequence[int]]]
 ) -> Iterator[int]:
     """Encodes each batch while the next is generated, and yields its number once it has been handed over."""
 
     def write(index: int, frames: np.ndarray) -> None:
-        if not folder.has(video := catalogue.video(index)):
+        if catalogue.has(index) and not folder.has(video := catalogue.video(index)):
             folder.write_clip(video, frames, fps, catalogue.details(index))
 
     with ThreadPoolExecutor(_WRITING_THREADS) as pool:
@@ -165,15 +219,27 @@ def _write(
         list(writing)
 
 
-def _finish(folder: SyntheticFolder, catalogue: Catalogue, fps: float, lineage: Lineage, shows_sources: bool) -> None:
-    if folder.is_finished:  # its tables may have been edited since
-        return
-    plan, groups = catalogue.plan, set(lineage.training_groups)
-    if shows_sources:
-        groups |= {template.source.group for template in plan.templates() if template.source}
-    generator = generator_record(catalogue.model, groups or None, complete=lineage.complete)
-    rows = [catalogue.row(index) for index in range(len(plan))]
-    folder.finish(rows, catalogue.manifest(), {"fps": fps, "synthetic": True, "generator": generator})
+def _finish(
+    folder: SyntheticFolder,
+    catalogue: Catalogue,
+    job: Mapping[str, Any],
+    learnt: Learnt,
+    reading: Mapping[str, Any],
+    was_checked: bool,
+) -> None:
+    rows = list(map(catalogue.row, catalogue.indices()))
+    given_up = len(catalogue.plan) - len(rows)
+    copies = {"replaced": len(catalogue.attempts) - given_up, "left_out": given_up}
+    if was_checked:
+        logger.info("Copy check: %d clips were flagged and replaced", copies["replaced"])
+    if given_up:
+        warnings.warn(f"{given_up} clips are left out: each of their replacements was flagged as a copy", stacklevel=2)
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    record = generator_record(catalogue.model, digest, learnt, reading) | {
+        "copy_check": copies if was_checked else None
+    }
+    keep_private_note(record, learnt, reading)
+    folder.finish(rows, catalogue.manifest(), {"fps": job["fps"], "synthetic": True, "generator": record})
 
 
 def _as_in_main_process(value: Any) -> Any:

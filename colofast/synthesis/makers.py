@@ -18,6 +18,9 @@ from colofast.synthesis.plan import Template
 class Maker(Protocol):
     def is_usable(self, clip: Clip) -> bool: ...
 
+    def frozen_parts(self) -> dict[str, torch.nn.Module]:
+        """Those that it uses beside the pipeline's."""
+
     def __call__(self, templates: Sequence[Template], generators: list[torch.Generator]) -> np.ndarray:
         """uint8 (clips, frames, height, width, 3)."""
 
@@ -30,6 +33,9 @@ class FromLabels:
 
     def is_usable(self, clip: Clip) -> bool:
         return True  # it lends only its labels
+
+    def frozen_parts(self) -> dict[str, torch.nn.Module]:
+        return {}
 
     def __call__(self, templates: Sequence[Template], generators: list[torch.Generator]) -> np.ndarray:
         pipe, labels = self._pipe, [template.labels for template in templates]

@@ -51,17 +51,18 @@ class Plan:
         """Each once, however many clips take it."""
         return (template for share in self.shares for template in share.templates)
 
-    def digest(self) -> str:
+    def digest(self, describe: Callable[[Clip], object]) -> str:
+        """`describe` stands for a source clip. What it gives could be guessed from the digest."""
         digest = hashlib.sha256()
         for share in self.shares:
-            templates = [(labels, source and (source.video, source.group)) for labels, source in share.templates]
+            templates = [(labels, source and describe(source)) for labels, source in share.templates]
             digest.update(json.dumps([share.count, templates], sort_keys=True).encode())
         return digest.hexdigest()
 
 
-def clip_seed(seed: int, index: int) -> int:
+def clip_seed(seed: int, index: int, attempt: int = 0) -> int:
     """Distinct within a dataset. Counting on from `seed` itself would give seeds 1 and 2 nearly the same clips."""
-    return (int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:4]) + index) % 2**32
+    return (int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:4]) + index + attempt * MAX_CLIPS) % 2**32
 
 
 def plan_from_attributes(attributes: Attributes, per_class: int, by: Sequence[str], fixed: Labels) -> Plan:

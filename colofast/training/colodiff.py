@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec, latent_size
+from colofast.outputs import holding_output
 from colofast.pipelines import ColoDiffPipeline, SavedModel, load_model
 from colofast.pipelines.colodiff import MAX_FRAMES
 from colofast.pipelines.importing import open_model
@@ -54,6 +55,7 @@ class ColoDiffRecipe(Recipe):
             raise ValueError(f"frames must be at most {MAX_FRAMES}, got {self.frames}")
 
 
+@holding_output
 def train_colodiff(data: str | Path, output: str | Path, **options: Any) -> RunState:
     """Trains on the clips under `data`, and leaves a folder at `output` that `colofast.load` opens.
 

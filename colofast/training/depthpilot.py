@@ -12,11 +12,13 @@ import numpy as np
 import torch
 
 from colofast.data.dataset import name_some
+from colofast.data.depth_direction import check_depth_direction
 from colofast.data.depth_files import read_depth
 from colofast.models import DEFAULT_VAE, DepthPilot, DepthPilotConfig, FrameCodec, latent_size
 from colofast.models.codec import with_channels_last
 from colofast.models.depth_estimator import DepthEstimator
 from colofast.models.image_encoder import DEFAULT_IMAGE_ENCODER, ImageEncoder
+from colofast.outputs import holding_output
 from colofast.pipelines.colodiff import MAX_FRAMES
 from colofast.pipelines.depthpilot import DepthPilotPipeline, check_parts_fit
 from colofast.pipelines.depthpilot_inputs import estimate_depth
@@ -73,6 +75,7 @@ class DepthPilotRecipe(Recipe):
             raise ValueError("stage 1 trains without depth; leave out --pda and --depth-model, or use --stage 2")
 
 
+@holding_output
 def train_depthpilot(
     data: str | Path, output: str | Path, *, stage: str | int | None = None, **options: Any
 ) -> RunState:
@@ -90,6 +93,8 @@ def train_depthpilot(
     if base:
         logger.info("This run saves an adapter for %s", base.name)
     estimator = DepthEstimator.load(recipe.depth_model) if recipe.depth_model and config.pda else None
+    if config.pda and not (estimator or session.resumed or session.dataset.is_clean):
+        check_depth_direction(session.dataset, session.dataset.clips, recipe.inverse_depth)
     clips = _encode(session, config, codec, encoder, estimator)
 
     height, width = (side * codec.downscale for side in config.latent_size)

@@ -12,6 +12,7 @@ from colofast.data import weights_digest
 from colofast.models import EndoGen, EndoGenConfig, VQTokenizer
 from colofast.models.pretrained import recorded_name
 from colofast.models.sgp import check_tokenizer
+from colofast.outputs import holding_output
 from colofast.pipelines import SavedModel
 from colofast.pipelines.endogen import EndoGenPipeline
 from colofast.pipelines.importing import DEFAULT_TOKENIZER, is_imported, load_tokenizer, open_model
@@ -41,6 +42,7 @@ class EndoGenRecipe(Recipe):
     FREE_ON_RESUME: ClassVar = Recipe.FREE_ON_RESUME | {"tokenizer"}  # it may have moved; its weights are checked
 
 
+@holding_output
 def train_endogen(data: str | Path, output: str | Path, **options: Any) -> RunState:
     """Trains on the clips under `data`, and leaves a folder at `output` that `colofast.load` opens.
 

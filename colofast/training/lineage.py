@@ -1,11 +1,13 @@
 """Whose video a model has learnt from, as far as its run recorded."""
 
 import filecmp
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from colofast.data.columns import identifying
+from colofast.data.provenance import NOTHING, Learnt
 from colofast.files import read_versioned_json
 from colofast.pipelines.sources import built_in
 from colofast.pipelines.storage import CONFIG_FILE, WEIGHTS_FILE
@@ -16,9 +18,19 @@ _EARLIER_MODELS = ("init", "base", "tokenizer")
 
 @dataclass
 class Lineage:
-    training_groups: set[str] = field(default_factory=set)
-    held_out_groups: set[str] = field(default_factory=set)  # by the model's own run
-    complete: bool = False  # whether there can be no other training group
+    learnt: Learnt = field(default_factory=Learnt)  # by it and by the models behind it
+    held_out_groups: set[str] = field(default_factory=set)  # this and the rest are of the model's own run
+    data: str | None = None  # where its clips were
+    reading: dict[str, Any] = field(default_factory=dict)  # the options that it read them with
+    has_judged_classes: bool | None = None  # release 0.2 made a class of every column; None where there is no run
+
+    def check_shareable(self, attributes: Mapping[str, Collection[str]], advice: str) -> None:
+        # Imported models have any number of classes under "label", with any names.
+        suspects = {
+            name: own for name, own in attributes.items() if name != "label" or self.has_judged_classes is False
+        }
+        if not self.has_judged_classes and (found := identifying(suspects)):
+            raise ValueError(f"the model's classes {', '.join(found)} identify people, and would be shared; {advice}")
 
 
 def state_file(folder: Path) -> Path | None:
@@ -38,18 +50,32 @@ def trace_lineage(model: str | Path | None) -> Lineage:
         return Lineage()
     state = read_versioned_json(path, FORMAT_NAME, FORMAT_VERSION)
     recipe, data = state.get("recipe", {}), state.get("data", {})
-    inherited = data.get("inherited", {"groups": [], "complete": not any(map(recipe.get, _EARLIER_MODELS))})
-    groups = {*data.get("training_groups", ()), *inherited["groups"]}
-    return Lineage(groups, set(data.get("held_out_groups", ())), "training_groups" in data and inherited["complete"])
+    learnt = _from_record(data["learnt"]) if "learnt" in data else _by_names_alone(recipe, data)
+    judged = "reading" in data or bool(recipe.get("attributes"))
+    return Lineage(learnt, set(data.get("held_out_groups", ())), data.get("path"), data.get("reading", {}), judged)
 
 
-def inheritance(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def inherited(recipe: Mapping[str, Any]) -> Learnt:
     """What a new run records of the models behind it. Later on they may have moved, or been trained afresh."""
-    groups: set[str] = set()
-    complete = True
+    learnt = NOTHING
     for part in filter(recipe.get, _EARLIER_MODELS):
-        earlier = trace_lineage(recipe[part])
         is_published_tokenizer = part == "tokenizer" and not Path(recipe[part], CONFIG_FILE).exists()
-        groups |= earlier.training_groups
-        complete &= earlier.complete or is_published_tokenizer  # that is taken on trust, as a VAE is
-    return {"groups": sorted(groups), "complete": complete}
+        if not is_published_tokenizer:  # that is taken on trust, as a VAE is
+            learnt |= trace_lineage(recipe[part]).learnt
+    return learnt
+
+
+def as_record(learnt: Learnt) -> dict[str, Any]:
+    return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in asdict(learnt).items()}
+
+
+def _from_record(record: Mapping[str, Any]) -> Learnt:
+    return Learnt(frozenset(record["seals"]), record["all_seals"], frozenset(record["groups"]), record["all_groups"])
+
+
+def _by_names_alone(recipe: Mapping[str, Any], data: Mapping[str, Any]) -> Learnt:
+    """Of a run that began before version 3. It did not follow generated clips back to their patients."""
+    earlier = data.get("inherited", {"groups": [], "complete": not any(map(recipe.get, _EARLIER_MODELS))})
+    groups = frozenset({*data.get("training_groups", ()), *earlier["groups"]})
+    complete = "training_groups" in data and earlier["complete"]
+    return Learnt(groups=groups, all_groups=complete and not any(name.startswith("synthetic-") for name in groups))

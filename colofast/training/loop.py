@@ -6,12 +6,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from typing import NoReturn
 
 import torch
 
 from colofast.progress import progress_bar
 from colofast.training.batches import Examples, batches
 from colofast.training.board import Board
+from colofast.training.divergence import divergence
 from colofast.training.run_folder import RunFolder, RunState
 from colofast.training.trainer import Trainer
 
@@ -61,14 +63,13 @@ def fit(
                 loss, stopping = accelerator.reduce(own, "mean").tolist()
                 losses.clear()
                 if not math.isfinite(loss) or ((scheduled or stopping) and not trainer.is_finite()):
-                    raise FloatingPointError(
-                        f"training diverged by step {state.step}, and that step was not saved; "
-                        "try a lower --learning-rate, or --precision fp32"
-                    )
+                    _stop_diverged(state.step, "the loss or a weight is not finite")
                 state.log.append({"step": state.step, "loss": loss})
                 note = f"loss {loss:.4f}"
                 if scheduled and len(held_out):
                     _validate(trainer, held_out, state)
+                if scheduled and (cause := divergence(state.log)):
+                    _stop_diverged(state.step, cause)
                 if board:
                     row = {name: value for name, value in state.log[-1].items() if name != "step"}
                     board.add_scalars(state.step, row | {"learning_rate": settings.learning_rate_at(state.step - 1)})
@@ -83,6 +84,13 @@ def fit(
                     board.add_samples(state.step, settings.sample_clips)
             if scheduled and _stops_early(trainer, state):
                 break
+
+
+def _stop_diverged(step: int, cause: str) -> NoReturn:
+    raise FloatingPointError(
+        f"training diverged by step {step}, and that step was not saved: {cause}; "
+        "resume with a lower --learning-rate, or --precision fp32"
+    )
 
 
 def _sample_numbers(trainer: Trainer, state: RunState) -> Iterator[list[int]]:

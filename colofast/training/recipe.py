@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from colofast.data.framing import check_crop
+from colofast.data.framing import check_framing
 from colofast.training.config_files import read_config, under
 from colofast.training.run_folder import RunFolder
 from colofast.training.settings import LoopSettings
 
-# A run that records none of these began before they existed, and must go on seeing its clips as it did.
-_BEFORE_CROPPING: dict[str, Any] = {"clean": False, "layout": "plain"}
+# A run that does not record one of these began before it existed, and must go on seeing its clips as it did.
+_AS_BEFORE: dict[str, Any] = {"clean": False, "layout": "plain", "screen": "none", "reads_as_before": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +25,14 @@ class Recipe(LoopSettings):
     width: int | None = None
     frames: int | None = None
     frame_interval: int = 1
-    crop: str = "auto"  # this and `clean` are those of `colofast.data.framing.Framing`
+    crop: str = "auto"  # this and the next two are those of `colofast.data.framing.Framing`
     clean: bool = True
-    labels: str | None = None  # this and the next two are those of `colofast.data.open_dataset`
+    screen: str | None = None
+    labels: str | None = None  # this and the next three are those of `colofast.data.open_dataset`
     layout: str = "auto"
     attributes: str | None = None  # names, with commas between them
+    patient: str | None = None
+    reads_as_before: bool = False  # with the groups and classes of release 0.2, which began the run
     balance: bool = False
     epochs: float | None = None  # in place of `steps`
     holdout: float | None = None  # see `colofast.data.hold_out`
@@ -43,7 +46,7 @@ class Recipe(LoopSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_at_least(1, "height", "width", "frames", "frame_interval")
-        check_crop(self.crop, self.clean)
+        check_framing(self.crop, self.clean, self.screen)
         if self.epochs is not None and not 0 < self.epochs < math.inf:
             raise ValueError(f"epochs must be more than 0, got {self.epochs}")
         if self.preset and self.init:
@@ -56,11 +59,11 @@ class Recipe(LoopSettings):
         """The options over a config file's, over the defaults or, for a resumed run, over those that it recorded."""
         recorded = run.resumed.state.recipe if run.resumed else {}
         names = [field.name for field in fields(cls)]
-        if unknown := sorted(options.keys() - names):
+        if unknown := sorted(options.keys() - (set(names) - {"reads_as_before"})):
             raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(names)}")
         if recorded.keys() - names:
             raise ValueError(f"{run.path} is a run of another kind of model; resume it with that model's command")
-        recorded = asdict(cls(**_BEFORE_CROPPING | recorded)) if recorded else {}  # newer options had their defaults
+        recorded = asdict(cls(**_AS_BEFORE | recorded)) if recorded else {}  # newer options had their defaults
         given = {name: value for name, value in options.items() if value is not None}
         given |= {name: str(value) for name, value in given.items() if isinstance(value, Path)}  # it is stored as JSON
         if {"steps", "epochs"} <= given.keys():

@@ -24,12 +24,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from colofast.data.reading import visible_entries
-from colofast.data.writing import check_writable
 from colofast.files import read_versioned_json, staged, write_versioned_json
+from colofast.outputs import check_writable
+from colofast.training.divergence import best_steps
 
 logger = logging.getLogger(__name__)
 
-FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 2
+FORMAT_NAME, FORMAT_VERSION = "colofast-training-state", 3
 LOG_COLUMNS = ("step", "loss", "held_out_loss")
 _CHECKPOINT_NAME = re.compile(r"step-\d+")
 _CHECKPOINTS_KEPT = 2
@@ -143,7 +144,8 @@ class RunFolder:
         """Deletes old checkpoints but the best, and the part of one that a killed run left."""
         folders = self._checkpoint_folders()
         older = folders[: folders.index(self.checkpoint(state.step)) + 1][:-_CHECKPOINTS_KEPT]
-        older = [folder for folder in older if folder != self.checkpoint(state.best_step or 0)]
+        best = next((folder for folder in map(self.checkpoint, best_steps(state.log)) if folder in folders), None)
+        older = [folder for folder in older if folder not in (best, self.checkpoint(state.best_step or 0))]
         unfinished = {path.parent for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)}
         for folder in (*older, *unfinished):
             shutil.rmtree(folder)

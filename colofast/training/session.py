@@ -17,14 +17,18 @@ import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
-from colofast.data import LatentCache, default_cache_folder, hold_out, open_dataset, weights_digest
+from colofast.data import Dataset, LatentCache, default_cache_folder, hold_out, open_dataset, weights_digest
 from colofast.data.cache import Encode, ReadDepth
+from colofast.data.dataset import open_listed
+from colofast.data.earlier import list_as_before
+from colofast.data.listing import Reading
+from colofast.data.provenance import learnt_from
 from colofast.training.balancing import BalancedExamples
 from colofast.training.batches import Examples, Stream, torch_seed
 from colofast.training.board import Board, Preview
 from colofast.training.clips import EncodedClips, TrainingClips, encode_clips
 from colofast.training.kept_models import keep_model
-from colofast.training.lineage import inheritance
+from colofast.training.lineage import as_record, inherited
 from colofast.training.loop import fit
 from colofast.training.recipe import Recipe
 from colofast.training.run_folder import RunFolder, RunState
@@ -58,9 +62,11 @@ class Session(Generic[R]):
     ) -> None:
         self.run = RunFolder(output, resume=resume, overwrite=overwrite)
         self.recipe = recipe.for_run(self.run, options, config)
-        attributes = self.recipe.attributes.split(",") if self.recipe.attributes else ()
-        self.dataset = open_dataset(data, labels=self.recipe.labels, layout=self.recipe.layout, attributes=attributes)
-        self._training, self._held_out = hold_out(self.dataset.clips, self.recipe.holdout)
+        self.dataset = _open_data(data, self.recipe)
+        clips = self.dataset.clips
+        if self.recipe.reads_as_before and self.recipe.holdout is not None:  # which then overrode the splits
+            clips = tuple(replace(clip, split="train") for clip in clips)
+        self._training, self._held_out = hold_out(clips, self.recipe.holdout)
         self._check_patience(self._held_out)
         self.accelerator, self.device = join_processes(device)
         self.recipe.clips_per_pass(self.accelerator.num_processes)
@@ -112,9 +118,9 @@ class Session(Generic[R]):
         """The clips with `frames` frames or more, through the cache; `LatentCache` describes the other arguments."""
         recipe, dataset = self.recipe, self.dataset
         self._warn_of_framing(height, width)
-        clean = dataset.needs_cleaning(recipe.clean, recipe.crop)
-        framing = height, width, recipe.frame_interval
-        cache = LatentCache(self._cache, encode, encoder_id, *framing, read_depth, clean, recipe.crop, chunk_frames)
+        framing = dataset.framing(height, width, recipe.frame_interval, recipe.clean, recipe.crop, recipe.screen)
+        framing = replace(framing, scenes=framing.scenes and not recipe.reads_as_before)
+        cache = LatentCache(self._cache, encode, encoder_id, framing, read_depth, chunk_frames)
         clips = encode_clips(dataset, self._training, self._held_out, cache, frames, self.accelerator, self._progress)
         self._check_patience(clips.held_out)
         clips.describe()
@@ -145,12 +151,28 @@ class Session(Generic[R]):
             self.recipe = replace(self.recipe, steps=max(steps, self.state.step), epochs=None)
         self.state.recipe = asdict(self.recipe)
         if not self.run.resumed:
-            self.state.data["inherited"] = inheritance(self.state.recipe)
+            own = learnt_from(self.dataset, [clip for clip, _ in self._clips.training])
+            self.state.data["learnt"] = as_record(own | inherited(self.state.recipe))
+        if not self.recipe.reads_as_before:
+            self.state.data |= {
+                "path": str((self.dataset.opened or self.dataset.root).absolute()),
+                "reading": self._reading(),
+            }
         trainer = Trainer(objective, self.recipe, self.accelerator, self.device)
         is_main = self.accelerator.is_main_process
         board = Board.if_installed(self.run.board, self.state.step, self.fps, preview) if is_main else None
         fit(trainer, training, held_out, self.run, self.state, board=board, progress=self._progress)
         return self.state
+
+    def _reading(self) -> dict[str, Any]:
+        """What `generate` and `evaluate` need to see the data as this run does."""
+        own = {name: getattr(self.recipe, name) for name in ("holdout", "frame_interval", "crop", "clean", "screen")}
+        opened = self.dataset.reading
+        own |= {name: getattr(opened, name) for name in ("layout", "attributes", "patient", "stills")}
+        return own | {
+            "labels": opened.labels and str(Path(opened.labels).absolute()),
+            "prepared": self.dataset.is_clean,
+        }
 
     def _check_patience(self, held_out: Sized) -> None:
         if self.recipe.patience and not held_out:
@@ -162,12 +184,21 @@ class Session(Generic[R]):
             size = f"{prepared['width']}x{prepared['height']}"
             message = f"the clips were prepared at {size}, and are enlarged; prepare them with --size {width}x{height}"
             warnings.warn(message, stacklevel=4)
-        if self.run.resumed and "clean" not in self.state.recipe and not self.dataset.is_clean:
+        if self.recipe.reads_as_before and not self.dataset.description.get("synthetic"):
+            lacks = "screening" if "clean" in self.state.recipe or self.dataset.is_clean else "cropping"
             warnings.warn(
-                f"{self.run.path} began without cropping and goes on so, with any border and text in its frames; "
-                f"to crop them, start a new run with --init {self.run.path}",
+                f"{self.run.path} began without {lacks} and goes on so, with any face or text in its frames, and with "
+                "the groups and classes that it had; start a new run for a model that you will share",
                 stacklevel=4,
             )
+
+
+def _open_data(data: str | Path, recipe: Recipe) -> Dataset:
+    attributes = tuple(name.strip().lower() for name in recipe.attributes.split(",")) if recipe.attributes else ()
+    if recipe.reads_as_before:
+        return open_listed(data, Reading(recipe.labels, recipe.layout, attributes), list_as_before)
+    options = {name: getattr(recipe, name) for name in ("labels", "layout", "patient")}
+    return open_dataset(data, attributes=attributes, stills=recipe.frames == 1, **options)
 
 
 def join_processes(device: str | torch.device | None) -> tuple[Accelerator, torch.device]:

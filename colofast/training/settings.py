@@ -9,6 +9,11 @@ import torch
 OPTIMIZERS = ("adamw", "muon")
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+# The other counts may reach MOST_STEPS.
+LIMITS = {"batch_size": 65_536, "accumulation_steps": 65_536, "validation_samples": 1_000_000, "sample_clips": 64}
+LIMITS |= {"height": 4096, "width": 4096, "frames": 4096, "frame_interval": 10_000, "seed": 2**64}
+MOST_STEPS = 10**10
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings:
@@ -73,3 +78,5 @@ class LoopSettings:
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise ValueError(f"{name} must be {least} or more, got {value}")
+            if value is not None and value > (most := LIMITS.get(name, MOST_STEPS)):
+                raise ValueError(f"{name} must be at most {most:,}, got {value}")

@@ -15,6 +15,7 @@ from colofast.data.phantom.storing import phantom_labels
 from colofast.models import VQTokenizer, VQTokenizerConfig, latent_size
 from colofast.models.endogen_config import cells_per_side
 from colofast.models.sgp import decode_pictures, pack_frames, unpack_frames
+from colofast.outputs import holding_output
 from colofast.pipelines import save_model
 from colofast.pipelines.importing import open_model
 from colofast.training.batches import Batch, Example
@@ -64,6 +65,7 @@ class TokenizerObjective:
         save_model(folder, self.model, overwrite=True)
 
 
+@holding_output
 def train_tokenizer(data: str | Path, output: str | Path, **options: Any) -> RunState:
     """Trains on mosaics of the clips under `data`, and leaves a folder at `output` for `train_endogen`'s `tokenizer`.
 

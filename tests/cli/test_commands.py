@@ -85,7 +85,7 @@ def test_train_has_an_option_for_each_field_and_its_help_gives_the_real_defaults
     command = typer.main.get_command(app).commands["train"].commands["colodiff"]
     helps = {parameter.name: parameter.help for parameter in command.params}
     for field in dataclasses.fields(ColoDiffRecipe):
-        if field.name not in ("height", "width"):
+        if field.name not in ("height", "width", "reads_as_before"):
             default = field.default if field.default is not None else getattr(ColoDiffConfig, field.name, None)
             assert field.name in helps
             if isinstance(default, int | float) and not isinstance(default, bool):
@@ -244,9 +244,9 @@ def test_convert_latte_with_class_names(colofast_cli, shared):
 def test_convert_copies_the_model_alone_out_of_a_run(colofast_cli):
     colofast_cli(f"{TRAIN} -o run")
     assert colofast_cli("convert run --precision fp16 --fps 25 --class-names clear,lesion -o shipped")[0] == 0
-    assert sorted(files_in(Path("shipped"))) == ["config.json", "model.safetensors"]
+    assert sorted(path.name for path in Path("shipped").iterdir()) == ["config.json", "model.safetensors", "parts"]
     shipped, trained = load_model("shipped"), load_model("run")
-    assert (shipped.fps, shipped.vae_name) == (25, trained.vae_name)
+    assert (shipped.fps, shipped.vae_name) == (25, str(Path("shipped/parts/vae").resolve()))
     assert shipped.model.config.attributes == {"label": ("clear", "lesion")}
     assert torch.equal(shipped.model.head.weight, trained.model.head.weight.half().float())
 

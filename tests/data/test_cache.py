@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from colofast.data import LatentCache, weights_digest
+from colofast.data.framing import Framing
 from tests.clips import flat_clip, write_frames
 
 
@@ -22,7 +23,11 @@ class Encoder:
 
 @pytest.fixture
 def cache(tmp_path):
-    return LatentCache(tmp_path / "cache", Encoder(), "encoder", height=16, width=16)
+    return LatentCache(tmp_path / "cache", Encoder(), "encoder", Framing(16, 16, clean=False))
+
+
+def framed(cache, **changes):
+    return replace(cache, framing=replace(cache.framing, **changes))
 
 
 @pytest.fixture
@@ -53,13 +58,16 @@ def test_reordered_frames_are_seen(cache, clip):
     np.testing.assert_array_equal(cache.get(clip).read(18, 1), flat_clip(1))
 
 
-@pytest.mark.parametrize("change", [{"encoder_id": "other"}, {"height": 8}, {"width": 8}, {"frame_interval": 3}])
+@pytest.mark.parametrize(
+    "change", [{"screen": "text"}, {"scenes": True}, {"height": 8}, {"width": 8}, {"frame_interval": 3}]
+)
 def test_each_setting_has_its_own_entry(cache, clip, change):
-    assert replace(cache, **change).get(clip).path != cache.get(clip).path
+    assert framed(cache, **change).get(clip).path != cache.get(clip).path
+    assert replace(cache, encoder_id="other").get(clip).path != cache.get(clip).path
 
 
 def test_frame_interval(cache, clip):
-    np.testing.assert_array_equal(replace(cache, frame_interval=3).get(clip).read(0, 99), flat_clip(19)[::3])
+    np.testing.assert_array_equal(framed(cache, frame_interval=3).get(clip).read(0, 99), flat_clip(19)[::3])
 
 
 @pytest.mark.parametrize("kept", [0, 50, 1000])
@@ -81,7 +89,7 @@ def test_long_clip_is_never_whole_in_memory(cache, tmp_path):
     clip = write_frames(tmp_path / "long", flat_clip(320))
     tracemalloc.start()
     try:
-        encoded = replace(cache, height=64, width=64).get(clip)
+        encoded = framed(cache, height=64, width=64).get(clip)
         encoded.read(100, 16)
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -17,7 +17,7 @@ SQUARE = HEIGHT / WIDTH
 
 
 def cropped(frames, aspect=SQUARE):
-    left, top, right, bottom = map(round, find_field_of_view(frames, aspect).box.in_pixels(WIDTH, HEIGHT))
+    left, top, right, bottom = map(round, find_field_of_view(frames, aspect).in_pixels(WIDTH, HEIGHT))
     return frames[:, top:bottom, left:right]
 
 
@@ -47,10 +47,18 @@ def test_inset_over_a_corner_is_avoided():
     assert is_only_tissue(cropped(frames))
 
 
-def test_text_in_the_very_middle_is_reported(tmp_path):
-    clip = write_frames(tmp_path, screen(tissue(8, speed=15), texts=[(160, top) for top in range(40, 200, 30)]))
-    with pytest.warns(UserWarning, match="fixed marks"):
-        LatentCache(tmp_path / ".cache", np.asarray, "pixels", 8, 8, clean=True).get(clip)
+def test_an_instrument_that_keeps_its_place_is_not_avoided():
+    frames = screen(tissue(8, speed=15))
+    bare = find_field_of_view(frames, SQUARE)
+    for number, frame in enumerate(frames):
+        frame[150:226, 190:230] = 170 + 10 * number  # its light changes, as no overlay's does
+    assert find_field_of_view(frames, SQUARE) == bare
+
+
+@pytest.mark.parametrize("light", [0.3, 0.1, 0.04])
+def test_a_dim_picture_is_kept(light):
+    crop = cropped(screen((tissue(8, speed=9) * light).astype(np.uint8), texts=()))
+    assert crop.shape[1] > 0.93 * 151
 
 
 @pytest.mark.parametrize("centre", [(120, 160), (0, 160), (0, 0), (120, 320)])
@@ -58,15 +66,15 @@ def test_dark_lumen_is_no_border(centre):
     rows, columns = np.ogrid[:HEIGHT, :WIDTH]
     light = np.clip(np.hypot(rows - centre[0], columns - centre[1]) / 40 - 2, 0, 1)  # black to a radius of 80
     frames = (tissue(8) * light[..., None]).astype(np.uint8)
-    assert find_field_of_view(frames, 1.0) == (Box(), False)
+    assert find_field_of_view(frames, 1.0) == Box()
 
 
 def test_dark_lumen_in_a_field_of_view_does_not_move_the_crop():
     frames = tissue(8)
-    bright = find_field_of_view(screen(frames), SQUARE).box
+    bright = find_field_of_view(screen(frames), SQUARE)
     rows, columns = np.ogrid[:HEIGHT, :WIDTH]
     light = np.clip(np.hypot(rows - 100, columns - 200) / 20 - 2, 0, 1)
-    assert find_field_of_view(screen((frames * light[..., None]).astype(np.uint8)), SQUARE).box == bright
+    assert find_field_of_view(screen((frames * light[..., None]).astype(np.uint8)), SQUARE) == bright
 
 
 @pytest.mark.parametrize(
@@ -116,7 +124,7 @@ def test_blank_frames_are_skipped_and_no_window_spans_them(tmp_path):
     assert numbers == [*range(40, 44), *range(45, 50), *range(53, 60)]
     assert is_only_tissue(kept)
     assert [number for number, _ in FramedClip(video, Framing(48, 48)).frames(for_encoder=True)] == numbers
-    parts = LatentCache(tmp_path / "cache", np.asarray, "pixels", 48, 48, clean=True).get(video).unbroken_parts()
+    parts = LatentCache(tmp_path / "cache", np.asarray, "pixels", Framing(48, 48)).get(video).unbroken_parts()
     assert [part.frames for part in parts] == [4, 5, 7]
     np.testing.assert_array_equal(parts[1].read(1, 3), kept[5:8])
 
@@ -141,7 +149,7 @@ def test_cached_depth_follows_the_crop_and_the_interval(tmp_path):
     def encode(frames, depth):
         return {"red": frames[..., 0], "depth": depth}
 
-    cache = LatentCache(tmp_path / "cache", encode, "both", 32, 32, 3, np.load, clean=True)
+    cache = LatentCache(tmp_path / "cache", encode, "both", Framing(32, 32, 3), np.load)
     records = cache.get(write_frames(tmp_path / "clip", frames), tmp_path / "depth.npy").read(0, 9)
     assert len(records) == 3
     assert np.abs(records["red"] - records["depth"]).mean() < 3

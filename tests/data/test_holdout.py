@@ -26,16 +26,18 @@ def test_number_of_groups_held_out(groups, share, held):
     assert len(hold_out(clips_of((group, "a") for group in range(groups)), share)[1]) == held
 
 
-def test_split_column_is_followed_unless_a_share_is_given():
+def test_test_clips_are_trained_on_only_with_a_share_of_zero():
     clips = [Clip(split, split, split=split) for split in ("train", "val", "test")]
     assert hold_out(clips) == (clips[:1], clips[1:2])
+    assert sorted(clip.split for part in hold_out(clips, 0.1) for clip in part) == ["train", "val"]
     assert hold_out(clips, 0) == (clips, [])
 
 
 @pytest.mark.parametrize(
     ("clips", "share", "message"),
     [
-        ([Clip("a", "p"), Clip("b", "p", split="test")], None, "both in and out of training: p"),
+        ([Clip("a", "p"), Clip("b", "p", split="test")], None, "more than one split: p"),
+        ([Clip("a", "p"), Clip("b", "p", split="test")], 0.5, "more than one split: p"),
         ([Clip("a", "p", split="val")], None, "no clip has the split 'train'"),
         (clips_of([(1, "a"), (2, "b")]), 0.5, "use --holdout 0"),
         (clips_of([(1, "a")]), 20, "share of the groups"),

@@ -17,7 +17,7 @@ from tests.recordings import tissue, write_video
 @pytest.fixture
 def videos(tmp_path):
     """Puts a small video under each name, and returns the dataset's folder."""
-    video = write_video(tmp_path / "video.avi", tissue(2, 16, 16), codec="mpeg4")
+    video = write_video(tmp_path / "video.avi", flat_clip(2), codec="mpeg4")
 
     def place(*names):
         for name in names:

@@ -110,7 +110,9 @@ def test_masks_and_depth_follow_crop_interval_and_blanks(tmp_path):
     write_frames(tmp_path / "gt" / "a", frames[..., 0] > 180)
     (tmp_path / "videos" / "depth" / "polyp").mkdir(parents=True)
     np.save(tmp_path / "videos" / "depth" / "polyp" / "a.npy", frames[:, ::2, ::2, 0] + np.float32(1))
-    summary = prepare(tmp_path / "videos", tmp_path / "out", masks=tmp_path / "gt", frame_interval=2, **SMALL)
+    summary = prepare(
+        tmp_path / "videos", tmp_path / "out", masks=tmp_path / "gt", frame_interval=2, inverse_depth=False, **SMALL
+    )
     dataset = open_dataset(tmp_path / "out")
     (clip,) = dataset.clips
     assert (summary.blank_frames, table(tmp_path / "out" / "sources.csv")[0]["first_frame"]) == (1, "6")
@@ -121,7 +123,14 @@ def test_masks_and_depth_follow_crop_interval_and_blanks(tmp_path):
 
     (tmp_path / "gt" / "a" / "0.png").unlink()  # every mask would now be a frame early
     with pytest.raises(ValueError, match=r"has 19 maps, but .*a\.mp4 has 20 frames"):
-        prepare(tmp_path / "videos", tmp_path / "other", masks=tmp_path / "gt", frame_interval=2, **SMALL)
+        prepare(
+            tmp_path / "videos",
+            tmp_path / "other",
+            masks=tmp_path / "gt",
+            inverse_depth=False,
+            frame_interval=2,
+            **SMALL,
+        )
     assert not (tmp_path / "other").exists()
 
 
@@ -177,7 +186,7 @@ def test_nothing_is_lost_unasked(videos, tmp_path):
 
     refused("prepared with frames 4.*--overwrite", frames=8)
     refused("4 videos that are not among these", videos / "polyp")
-    refused("did not write", target=videos / "polyp", overwrite=True)
+    refused("did not write", videos / "normal", videos / "polyp", overwrite=True)
     refused("is being read", target=videos, overwrite=True)
     for options in {"crop": "middle"}, {"frames": 0}, {"height": 9999}, {"val": 0.6, "test": 0.6}, {"fps": 0}:
         refused(next(iter(options)), target=tmp_path / "new", **options)
@@ -189,9 +198,35 @@ def test_nothing_is_lost_unasked(videos, tmp_path):
     assert len(list((out / "clips").iterdir())) == 8 + 1
 
 
+def test_inputs_inside_the_output_are_never_deleted(videos, tmp_path):
+    out = tmp_path / "out"
+    clip = prepare(videos, out, **SMALL).clips[0]
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "a.mp4").symlink_to(out / clip.video)
+    before = files_in(out)
+    for source in out / "clips", out / clip.video, tmp_path / "links":
+        with pytest.raises(ValueError, match="is being read"):
+            prepare(source, out, overwrite=True, **SMALL)
+    assert files_in(out) == before
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_clips_outlive_a_source_that_goes_bad(videos, tmp_path, overwrite):
+    out = tmp_path / "out"
+    first, before = prepare(videos, out, test=0.25, **SMALL), files_in(out)
+    video = videos / "polyp" / "=2+2.mp4"
+    video.write_bytes(video.read_bytes()[:2000])  # it no longer opens
+    (videos / "normal" / "frames" / "9.png").write_bytes(b"PNG")
+    write_video(videos / "normal" / "a.mp4", tissue(3))
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"earlier ones stay: normal/a.mp4, normal/frames, polyp/=2\+2.mp4"):
+            assert prepare(videos, out, test=0.25, overwrite=overwrite, **SMALL).clips == first.clips
+        assert files_in(out) == before
+
+
 def test_copies_of_a_recording_are_never_on_both_sides(tmp_path):
     for number in range(12):
-        write_frames(tmp_path / "videos" / str(number), tissue(4, 16, 16, seed=number // 3))
+        write_frames(tmp_path / "videos" / str(number), tissue(4, 96, 96, seed=number // 3))
     with pytest.warns(UserWarning, match="copies of one recording"):
         clips = prepare(tmp_path / "videos", tmp_path / "out", test=0.5, lossless=True, **SMALL).clips
     assert sorted(split for _, split in {(int(clip.group) // 3, clip.split) for clip in clips}) == [
@@ -216,7 +251,7 @@ def test_splits_are_even_over_classes_and_a_given_test_set_stays():
     assert [counts[label, split] for label in ("rare", "common") for split in ("val", "test")] == [1, 2, 4, 8]
     given = assign_splits([*clips, Clip("x", "x", split="test")])
     assert Counter(clip.split for clip in given) == {"train": 45, "val": 5, "test": 1}
-    with pytest.raises(ValueError, match="both in and out of training: 0"):
+    with pytest.raises(ValueError, match="more than one split: 0"):
         assign_splits([*clips, Clip("x", "0", split="test")])
 
 
@@ -244,7 +279,8 @@ def test_version_1_opens_and_is_continued(tmp_path):
     out = shutil.copytree(VERSION_1, tmp_path / "out")
     before = open_dataset(out)
     summary = prepare(VERSION_1.with_name("dataset_v1"), out, height=8, width=8, frames=2, lossless=True)
-    assert (summary.reused, open_dataset(out)) == (2, before)
+    assert (summary.reused, open_dataset(out).clips) == (2, before.clips)
+    assert files_in(out / "clips") == files_in(VERSION_1 / "clips")
 
 
 def test_polypgen(shared, tmp_path):

@@ -1,3 +1,4 @@
+import struct
 from fractions import Fraction
 
 import numpy as np
@@ -36,11 +37,21 @@ def test_frames_of_mixed_sizes_are_refused(tmp_path):
         list(read_frames(tmp_path))
 
 
-def test_masks_among_the_frames_are_pointed_out(tmp_path):
+def test_masks_among_the_frames_are_no_frames(tmp_path):
     write_frames(tmp_path, flat_clip(2))
     Image.new("L", (16, 16)).save(tmp_path / "0_mask.png")
-    with pytest.warns(UserWarning, match=r"both 1\.png and 0_mask\.png"):
-        list(read_frames(tmp_path))
+    np.testing.assert_array_equal(list(read_frames(tmp_path)), flat_clip(2))
+
+
+def test_a_tiff_whose_tags_disagree_is_read(tmp_path):
+    """Three samples a pixel, but marked as grey, as CVC-ClinicDB's are."""
+    pytest.importorskip("av")
+    Image.fromarray(flat_clip(1)[0]).save(path := tmp_path / "1.tif")
+    colour = struct.pack("<HHIH", 262, 3, 1, 2)
+    path.write_bytes(path.read_bytes().replace(colour, colour[:-2] + b"\1\0"))
+    with pytest.raises(OSError):
+        Image.open(path)
+    np.testing.assert_array_equal(list(read_frames(tmp_path)), flat_clip(1))
 
 
 def test_damaged_frame_and_empty_folder_are_named(tmp_path):

@@ -1,5 +1,6 @@
 """Phantom clips, and what can be done to them."""
 
+import hashlib
 import io
 import json
 from functools import cache
@@ -13,7 +14,6 @@ from colofast.data import Clip, open_dataset, write_dataset
 from colofast.data.dataset import Annotated
 from colofast.data.phantom import render_phantom
 from colofast.data.phantom.storing import phantom_labels
-from colofast.data.provenance import generator_record
 
 FRAMES, SIDE = 8, 32
 REAL, FRESH = range(108), range(108, 180)
@@ -44,11 +44,12 @@ def write_clips(folder, subjects, prefix="patient", suffix="", trained_on=None):
     return open_dataset(folder)
 
 
-def record_generator(folder, groups, **options):
+def record_generator(folder, groups, complete=True):
+    """As release 0.2 did, by name."""
+    hashes = [hashlib.scrypt(name.casefold().encode(), salt=b"1", n=2**12, r=8, p=1, dklen=16) for name in groups or ()]
+    record = groups and {"salt": b"1".hex(), "scrypt": [each.hex() for each in hashes], "complete": complete}
     path = folder / "dataset.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"generator": generator_record("run", groups, **options)})
-    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"generator": {"training_groups": record}}))
 
 
 def each_frame(frames, change):

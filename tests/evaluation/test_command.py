@@ -64,7 +64,7 @@ def test_the_page_is_self_contained_and_shows_the_figures_of_the_json(run, tmp_p
         "--frame-network small --video-network small --downstream --trust-holdout --preset tiny --steps 2 --seeds 2"
     )
     status, said = run(f"{options} --holdout 0.3 --frames 4")
-    assert status == 0 and "may copy real video: clips/0" in said and "asserted by the user" in said
+    assert status == 3 and "may copy real video: clips/0" in said and "asserted by the user" in said
     page, figures = Page(tmp_path / "report"), json.loads((tmp_path / "report/report.json").read_text())
     assert (figures["format"], figures["format_version"]) == ("colofast-evaluation", 1)
     assert "No flag is no proof of privacy" in page.text and "Too few clips for this score" in page.text
@@ -110,7 +110,7 @@ def test_names_and_labels_stay_text(tmp_path, capsys):
         main(
             ["evaluate", *(str(tmp_path / n) for n in ("real", HOSTILE)), "-o", str(tmp_path / "out"), *options.split()]
         )
-        == 0
+        == 3
     )
     page = Page(tmp_path / "out")
     assert f"Evaluation of {HOSTILE}" in page.text and f"{HOSTILE}/{HOSTILE}0" in page.text
@@ -122,7 +122,7 @@ def test_names_and_labels_stay_text(tmp_path, capsys):
 
 
 def test_mistakes_are_one_line_and_change_nothing(run, tmp_path):
-    assert run()[0] == 0
+    assert run()[0] == 3
     before = files_in(tmp_path)
     for options, message in {
         "": "already exists",

@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from colofast.copying import DUPLICATE
 from colofast.data import fit_frame, hold_out, open_dataset, read_frames
 from colofast.data.framing import FramedClip, Framing
 from colofast.evaluation import check_copies, evaluate
-from colofast.evaluation.copies import DUPLICATE
 from tests.clips import write_frames
 from tests.evaluation.subjects import FRESH, REAL, Subject, blurred, each_frame, phantom, reencoded, write_clips
 
@@ -33,6 +34,45 @@ DISGUISES = {
 }
 
 
+def zoomed(frames, left, top, side):
+    box = np.array([left, top, left + side, top + side]) * frames.shape[1]
+    return reencoded(each_frame(frames, lambda image: image.resize(image.size, Image.BICUBIC, tuple(box))))
+
+
+def moved(frames, degrees=0, shift=(0, 0), scale=1):
+    def move(image):
+        small, whole = image.resize([round(side * scale) for side in image.size]), Image.new("RGB", image.size)
+        whole.paste(small, [(whole.width - small.width) // 2] * 2)
+        return whole.rotate(degrees, Image.BICUBIC, translate=[round(each * image.width) for each in shift])
+
+    return reencoded(each_frame(frames, move))
+
+
+MOVES = {
+    "shifted": lambda source, other: moved(source, shift=(0.1, 0)),
+    "shifted both ways": lambda source, other: moved(source, shift=(-0.1, 0.1)),
+    "cropped to a corner": lambda source, other: zoomed(source, 0, 0.2, 0.8),
+    "cropped and mirrored": lambda source, other: zoomed(source, 0.2, 0.05, 0.8)[:, :, ::-1],
+    "zoomed in": lambda source, other: zoomed(source, 0.1, 0.1, 0.8),
+    "zoomed out": lambda source, other: moved(source, scale=0.8),
+    "turned by 10": lambda source, other: moved(source, 10),
+    "turned and cropped": lambda source, other: zoomed(moved(source, -10), 0.1, 0.1, 0.8),
+    "one cropped frame": lambda source, other: with_one_frame(zoomed(source, 0, 0, 0.8), other),
+}
+
+
+def assert_nearly_all_moved_ones_found(real, folder, sources, others):
+    planted = [(name, video) for name in MOVES for video in sources]
+    found = check(real, folder, [MOVES[name](sources[video], others[video]) for name, video in planted])
+    missed = [
+        (name, match.distance)
+        for (name, _), match in zip(planted, found.matches, strict=True)
+        if not found.flags(match)
+    ]
+    print(f"{len(planted) - len(missed)} of {len(planted)} moved copies flagged; missed {missed}")
+    assert len(missed) <= 0.05 * len(planted)
+
+
 def check(real, folder, clips, **options):
     synthetic = write_clips(folder, (Subject(frames, {}) for frames in clips))
     return check_copies(real, synthetic, hold_out(real.clips)[0], **options)
@@ -55,12 +95,18 @@ def test_disguised_copies_are_flagged(real, tmp_path):
     assert_all_found(real, tmp_path / "planted", sources, others)
 
 
-def test_few_fresh_clips_are_flagged(real, fresh, device):
+def test_moved_copies_are_flagged(tmp_path):
+    clips = [phantom(number, 8, 64) for number in range(24)]
+    sources, others = ({f"clips/{n}": clips[start + n].frames for n in range(5)} for start in (0, 19))
+    assert_nearly_all_moved_ones_found(write_clips(tmp_path / "real", clips[:19]), tmp_path / "moved", sources, others)
+
+
+def test_few_fresh_clips_are_flagged(real, fresh):
     training, held_out = hold_out(real.clips)
-    found = check_copies(real, fresh, training, device=device)
-    assert len(found.flagged) <= 0.05 * len(fresh.clips)
+    found = check_copies(real, fresh, training)
+    assert len(found.flagged) <= 0.01 * len(fresh.clips)
     assert {clip.video for clip in held_out} <= {match.video for match in found.controls}
-    assert DUPLICATE < found.threshold == 0.85 * min(match.distance for match in found.controls)
+    assert DUPLICATE < found.threshold <= 0.85 * min(match.distance for match in found.controls)
 
 
 @pytest.mark.slow
@@ -69,9 +115,10 @@ def test_copies_and_fresh_clips_at_the_demo_size(tmp_path):
     real = write_clips(tmp_path / "real", clips[:200], suffix=".mp4")
     sources, others = ({f"clips/{n}.mp4": clips[start + n].frames for n in range(18)} for start in (0, 200))
     assert_all_found(real, tmp_path / "planted", sources, others)
+    assert_nearly_all_moved_ones_found(real, tmp_path / "moved", sources, others)
     found = check(real, tmp_path / "fresh", [clip.frames for clip in clips[200:]])
     print(f"{len(found.flagged)} of 200 fresh clips flagged")
-    assert len(found.flagged) <= 10
+    assert len(found.flagged) <= 2
 
 
 @pytest.mark.slow
@@ -79,7 +126,9 @@ def test_copies_of_real_colonoscopy_are_flagged(shared, tmp_path):
     real = open_dataset(shared / "data/polypgen")
     frames = {clip.video: read_frames(real.path(clip)) for clip in real.clips}
     sources = {video: np.stack([fit_frame(frame, 128, 128) for frame in clip]) for video, clip in frames.items()}
-    assert_all_found(real, tmp_path / "planted", sources, dict.fromkeys(sources, phantom(0, 16, 128).frames))
+    others = dict.fromkeys(sources, phantom(0, 16, 128).frames)
+    assert_all_found(real, tmp_path / "planted", sources, others)
+    assert_nearly_all_moved_ones_found(real, tmp_path / "moved", sources, others)
 
 
 def test_a_recording_filed_under_two_patients_hides_no_copy(tmp_path):

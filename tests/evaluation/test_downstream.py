@@ -6,6 +6,7 @@ import torch
 
 from colofast.data import hold_out
 from colofast.data.labels import write_labels
+from colofast.data.provenance import groups_seen_by_generator
 from colofast.evaluation import evaluate, train_classifier, train_segmenter
 from colofast.evaluation.downstream import check_unseen
 from colofast.evaluation.segmenter import fixmatch_loss
@@ -109,9 +110,10 @@ def test_a_generator_that_saw_a_test_patient_is_refused_whatever_the_user_says(r
 def test_a_generator_whose_patients_are_unknown_needs_the_users_word(real, tmp_path, groups, complete):
     synthetic = write_clips(tmp_path / "synthetic", map(phantom, FRESH[:1]))
     record_generator(synthetic.root, groups, complete=complete)
+    seen = groups_seen_by_generator(synthetic.root, real)
     with pytest.raises(ValueError, match="--trust-holdout"):
-        check_unseen(synthetic, real.clips[:2], real.clips[2:4], trust=False)
-    assert not check_unseen(synthetic, real.clips[:2], real.clips[2:4], trust=True)
+        check_unseen(synthetic, seen, real.clips[2:4], trust=False)
+    assert not check_unseen(synthetic, seen, real.clips[2:4], trust=True)
 
 
 def test_tests_that_cannot_run_are_refused(tmp_path):

@@ -45,7 +45,7 @@ def test_i3d_gets_the_centre_of_16_frames_from_minus_one_to_one(i3d_file):
 
 
 def test_only_the_papers_file_gives_fvd(i3d_file, monkeypatch):
-    assert networks.i3d(i3d_file, CPU).distance_name.startswith("Fréchet video distance (i3d.pt, SHA-256 ")
+    assert networks.i3d(i3d_file, CPU).distance_name.startswith("Fréchet video distance (a file with SHA-256 ")
     monkeypatch.setattr(networks, "I3D_SHA256", hashlib.sha256(i3d_file.read_bytes()).hexdigest())
     assert networks.i3d(i3d_file, CPU).distance_name == "FVD"
 
@@ -129,10 +129,10 @@ def test_transformers_models_are_scored_under_their_own_names(tmp_path):
 
     frames = networks.from_transformers(str(tmp_path / "vit"), CPU, per_frame=True)
     features, logits = frames.embed(CLIP)
-    assert features.shape == (20, 16) and frames.distance_name == "Fréchet frame distance (vit)"
+    assert features.shape == (20, 16) and frames.distance_name == "Fréchet frame distance (a local vit)"
     torch.testing.assert_close(logits, image(**processor(list(CLIP), return_tensors="pt")).logits)
     clips = networks.from_transformers(str(tmp_path / "mae"), CPU, per_frame=False)
-    assert clips.embed(CLIP)[0].shape == (1, 16) and clips.distance_name == "Fréchet video distance (mae)"
+    assert clips.embed(CLIP)[0].shape == (1, 16) and clips.distance_name == "Fréchet video distance (a local videomae)"
     with pytest.raises(ValueError, match="takes clips of 4 frames"):
         clips.embed(CLIP[:2])
     with pytest.raises(ValueError, match="is an image model; give it to --frame-network"):

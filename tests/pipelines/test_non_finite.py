@@ -1,5 +1,8 @@
-"""NaN and infinity from an autoencoder give an error, never black or white frames."""
+"""NaN and infinity from an autoencoder give the right frames or an error, never black or white frames."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +55,32 @@ def test_one_bad_value_in_a_codecs_input(pipe, value):
         for work, given in (own.encode, frames), (own.decode, latents):
             with pytest.raises(ValueError, match="NaN or infinity: its input holds some"):
                 work(given)
+
+
+def overflow_fp16(coder):
+    """Activations past 65,504 from weights that fp16 holds. The norm that follows takes the scale out again."""
+    first = coder.conv_in
+    first.weight.data *= 6e4 / first.weight.abs().max()
+
+
+def test_a_vae_that_overflows_fp16_gives_the_right_frames(pipe, graph_device):
+    pipe.to(graph_device, torch.float32)
+    for coder in pipe.codec.vae.encoder, pipe.codec.vae.decoder:
+        overflow_fp16(coder)
+    exact = copy.deepcopy(pipe.codec.half()).float()
+
+    def in_fp16(work):
+        pipe.codec.half()
+        result = work()
+        assert not pipe.codec.is_half  # so it did overflow
+        return result
+
+    def same(frames, expected):
+        return np.abs(np.asarray(frames).astype(int) - np.asarray(expected)).max() <= 1
+
+    clips = in_fp16(lambda: pipe(num_inference_steps=1, num_clips=2))
+    expected = exact.decode(clips.latents.flatten(0, 1)).cpu()
+    assert same(clips.frames.reshape(expected.shape), expected) and expected.float().std() > 10
+    assert same(in_fp16(lambda: pipe.codec.decode(clips.latents.flatten(0, 1))).cpu(), expected)
+    assert same(in_fp16(lambda: take(start(pipe), 9)), take(start(pipe), 9))
+    torch.testing.assert_close(in_fp16(lambda: pipe.codec.encode(expected)), exact.encode(expected))

@@ -120,7 +120,7 @@ def test_convert_then_generate(server, capsys):
     ):
         assert main(line.split()) == 0, capsys.readouterr().err
     model, tokenizer, fps = load_model("model")
-    assert (model.config.grid_size, tokenizer, fps) == (2, str(Path("tokenizer").resolve()), 5)
+    assert (model.config.grid_size, tokenizer, fps) == (2, str(Path("model/parts/tokenizer").resolve()), 5)
     assert b"label=knot-tying seed=1 clips=2 guidance=1 temperature=1 top_k=5 top_p=1" in Path("clips.png").read_bytes()
     assert not server.hub_requests
 

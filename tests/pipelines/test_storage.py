@@ -63,7 +63,7 @@ def test_a_model_that_could_not_be_loaded_is_not_saved(pipe, tmp_path):
         (lambda f: (f / "model.safetensors").unlink(), "model.safetensors is not a file"),
         (lambda f: (f / "config.json").write_text("{"), "cannot read"),
         (lambda f: (f / "config.json").write_text("{}"), "not a colofast model"),
-        (lambda f: edit_config(f, lambda c: c.update(format_version=3)), "format version 3.*upgrade colofast"),
+        (lambda f: edit_config(f, lambda c: c.update(format_version=4)), "format version 4.*upgrade colofast"),
         (lambda f: edit_config(f, lambda c: c.pop("vae")), "'vae' is missing"),
         (lambda f: edit_config(f, lambda c: c["model"].update(depth=3)), "do not fit its config.json"),
         (lambda f: edit_config(f, lambda c: c.update(vae=str(f))), "cannot load the VAE"),
@@ -83,7 +83,7 @@ def test_a_hub_id_is_downloaded_without_its_other_files(pipe, tmp_path, monkeypa
     pipe.save_pretrained(tmp_path)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or tmp_path)
     assert colofast.load("owner/model").fps == 12.5
-    assert asked == [(("owner/model",), {"allow_patterns": ["config.json", "model.safetensors"]})]
+    assert asked == [(("owner/model",), {"allow_patterns": ["config.json", "model.safetensors", "parts/*"]})]
 
 
 def test_encoding_is_the_scaled_posterior(vae_folder):

@@ -19,10 +19,10 @@ from colofast import load
 from colofast.cli import main
 from colofast.data import SYNTHETIC_NOTICE, Clip, open_dataset, read_frames, write_dataset
 from colofast.data.provenance import groups_seen_by_generator
-from colofast.models import EndoGen, EndoGenConfig, PixelCodec, VQTokenizer, VQTokenizerConfig
+from colofast.models import EndoGen, EndoGenConfig, FrameCodec, PixelCodec, VQTokenizer, VQTokenizerConfig
 from colofast.pipelines import ColoDiffPipeline, save_model
 from colofast.synthesis import generate_dataset
-from tests.clips import files_in
+from tests.clips import files_in, write_tiny_vae
 from tests.depthpilot.subjects import pixel_pipeline, some_depth, write_depth_estimator
 from tests.models.subjects import random_model
 
@@ -90,7 +90,7 @@ def test_the_manifest_tells_how_to_make_each_clip_again(frames):
     assert (dataset.fps, dataset.description["synthetic"]) == (5, True)
     assert [row["finding"] for row in rows] == ["normal"] * 2 + ["polyp"] * 2 + [f"'{FORMULA}"] * 2
     assert dataset.clips[-1].labels == {"finding": FORMULA, "light": "nbi"}
-    assert len({row["seed"] for row in rows}) == 6 and {row["model"] for row in rows} == {"model"}
+    assert len({row["seed"] for row in rows}) == 6 and {row["model"] for row in rows} == {"ColoDiff"}
     for clip, row in zip(dataset.clips, rows, strict=True):
         options = f"--label {clip.labels['finding']} --label {row['light']} --seed {row['seed']} --frames {frames}"
         run(f"generate -m model --steps 2 --guidance 2 {options} -o again --overwrite")
@@ -102,7 +102,7 @@ def test_balancing_counts_the_training_clips_and_other_commands_read_the_result(
     assert [clip.labels for clip in open_dataset("out").clips] == [{"finding": "polyp", "light": "nbi"}] * 2
     assert SYNTHETIC_NOTICE.encode() in Path("out/clips/000001.mp4").read_bytes()
     run("prepare out -o prepared -q")
-    assert open_dataset("prepared").description["generator"] == {"model": "model", "training_groups": None}
+    assert open_dataset("prepared").description["generator"] == open_dataset("out").description["generator"]
     assert len(open_dataset("prepared").clips) == 2
     run(f"{TRAIN} out --preset tiny -o run")
 
@@ -239,36 +239,34 @@ def test_overwriting_replaces_only_what_was_generated():
     assert files_in(Path("out")) == files_in(Path("fresh")) | {"notes.txt": b"mine"}
 
 
-def test_the_training_groups_can_be_tested_but_not_read(tmp_path):
+def test_the_record_follows_a_model_back_through_runs_and_generated_clips(tmp_path):
+    def seen(model):
+        run(f"{SMALL} -m {model} --no-copy-check --overwrite -o out")
+        return groups_seen_by_generator("out", open_dataset("real"))
+
+    trained = ["Alice", "Bruno", "Chloe", "Dmitri"]
     run(f"{TRAIN} real --preset tiny -o first")
     write_dataset("more", [(Clip("clips/a", "Greta", {"finding": "polyp"}), real_frames(9))], fps=8, synthetic=True)
     run(f"{TRAIN} more --init first -o second")
-    for folder in "out", "again":
-        run(f"{SMALL} -m {tmp_path / 'second'} -o {folder}")
-    everyone = [*PATIENTS, "Greta"]
-    assert groups_seen_by_generator("out", everyone) == ["Alice", "Bruno", "Chloe", "Dmitri", "Greta"]
-    assert groups_seen_by_generator("out", ["Elena", "ALICE"]) == ["ALICE"]
-    assert groups_seen_by_generator("out", ["Elena"]) == []
-    content = b"".join(files_in(Path("out")).values())
-    assert not [name for name in (*everyone, str(tmp_path)) if name.encode() in content]
-    hashes = (open_dataset(name).description["generator"]["training_groups"]["scrypt"] for name in ("out", "again"))
-    assert not set.intersection(*map(set, hashes))  # two datasets cannot be linked by them
+    assert seen("second") == seen("first") == (trained, True)
+    run(f"{TRAIN} out --preset tiny -o pupil")
+    run(f"{TRAIN} out --init pupil -o pupil2")
+    assert seen("pupil2") == (trained, True)
+
+    # On another machine there are only the seals, and Greta could be anyone.
+    seen("second")
+    shutil.rmtree(tmp_path / "cache/colofast/generators")
+    assert groups_seen_by_generator("out", open_dataset("real")) == (trained, False)
+    assert groups_seen_by_generator("out", open_dataset("more")) == (["Greta"], False)
 
     run("convert first -o bare")  # what that was trained on is unknown
     run(f"{TRAIN} more --preset tiny -o first --overwrite")
-    run(f"{SMALL} -m second -o later")
-    assert groups_seen_by_generator("later", everyone) == groups_seen_by_generator("out", everyone)
-
+    assert seen("second") == (trained, True)
     assert main(["convert", "bare", "-o", "first", "--overwrite"]) == 1
     load("bare").save_pretrained("first", overwrite=True)
-    run(f"{SMALL} -m first -o replaced")
-    assert groups_seen_by_generator("replaced", everyone) is None
-
-    run(f"{TRAIN} more --init bare -o third")
-    run(f"{SMALL} -m third -o partial")
-    assert groups_seen_by_generator("partial", everyone) == ["Greta"]
-    assert groups_seen_by_generator("partial", ["Elena"]) is None
-    assert groups_seen_by_generator("real", everyone) is None
+    assert seen("first") == ([], False)
+    run(f"{TRAIN} real --init bare -o third")
+    assert seen("third") == (trained, False)
 
 
 def test_evaluate_never_shows_real_clips_that_are_given_as_synthetic(capsys):
@@ -281,9 +279,34 @@ def test_evaluate_never_shows_real_clips_that_are_given_as_synthetic(capsys):
         assert ('alt="Synthetic clip"' in Path(name, "report.html").read_text("utf-8")) == bool(options)
 
 
+def test_resuming_with_another_decoder_is_refused():
+    def pipe(seed):
+        return ColoDiffPipeline(model, FrameCodec.load(write_tiny_vae(Path(f"vae{seed}"), seed)))
+
+    model = random_model(prediction="v", attributes=ATTRIBUTES)
+    options = {"per_class": 1, "by": ["light"], "num_inference_steps": 1, "progress": False}
+    generate_dataset(pipe(0), "out", **options)
+    Path("out/dataset.json").unlink()
+    with pytest.raises(ValueError, match=r"other settings \(frozen parts\)"):
+        generate_dataset(pipe(1), "out", **options)
+    record = json.loads(Path("out/generate.json").read_text())
+    del record["frozen parts"]  # as in tests/fixtures/synthetic_v1
+    Path("out/generate.json").write_text(json.dumps(record))
+    generate_dataset(pipe(0), "out", **options)
+    assert len(open_dataset("out").clips) == 2
+
+
+def test_a_source_inside_the_output_is_never_deleted():
+    run(f"{SMALL} -o out")
+    before = files_in(Path("out"))
+    with pytest.raises(ValueError, match="is being read"):
+        generate_dataset(load("model"), "out", per_class=1, source=open_dataset("out/clips"), overwrite=True)
+    assert files_in(Path("out")) == before
+
+
 def test_the_first_format_still_opens():
     shutil.copytree(ROOT / "tests/fixtures/synthetic_v1", "old")
-    assert groups_seen_by_generator("old", ["patient1", "patient2"]) == ["patient1"]
+    assert groups_seen_by_generator("old", open_dataset(ROOT / "tests/fixtures/dataset_v1")).groups == ["patient1"]
     with pytest.raises(ValueError, match="begun with other settings") as refusal:
         generate_dataset(load("model"), "old", per_class=1)
     assert "seed" not in str(refusal.value) and "sampler" not in str(refusal.value)
@@ -320,7 +343,7 @@ def test_depthpilot_takes_depth_a_frame_and_labels_from_training_clips(capsys):
         alone = pipe(some_depth(number), real_frames(number)[0], num_inference_steps=2, generator=generator)
         assert_close(frames_of("out", row["video"]), alone.frames[0])
     assert sorted(Counter(clip.group for clip in open_dataset("out").clips).values()) == [1, 2, 3]
-    assert groups_seen_by_generator("out", PATIENTS) == ["Alice", "Chloe", "Dmitri"]
+    assert groups_seen_by_generator("out", open_dataset("real")) == (["Alice", "Chloe", "Dmitri"], False)
     assert not [name for name in PATIENTS if name.encode() in b"".join(files_in(Path("out")).values())]
 
 
@@ -333,4 +356,4 @@ def test_depthpilot_needs_real_clips_and_their_depth_or_an_estimator(capsys):
     estimator = write_depth_estimator(Path("estimator").absolute())
     run(f"generate -m depthpilot --balance real --steps 1 --depth-model {estimator} -o out")
     assert len(open_dataset("out").clips) == 2
-    assert json.loads(Path("out/generate.json").read_text())["depth_model"] == "estimator"
+    assert json.loads(Path("out/generate.json").read_text())["depth_model"] == "a local model"

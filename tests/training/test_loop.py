@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from colofast.training.batches import batches, draw_sample
+from colofast.training.divergence import divergence
 from colofast.training.ema import WeightAverage
 from colofast.training.loop import fit
 from colofast.training.run_folder import RunFolder, RunState
@@ -209,6 +210,42 @@ def test_divergence_is_reported_and_never_saved(tmp_path):
     with pytest.raises(FloatingPointError, match="diverged by step 4"):
         train(tmp_path, objective=objective)
     assert RunFolder(tmp_path, resume=True).resumed.state.step == 2
+
+
+@pytest.mark.parametrize(("held_out", "cause"), [(3, "the held-out loss rose"), (0, "the loss rose")])
+def test_a_loss_that_soars_stops_the_run_and_loses_nothing(tmp_path, held_out, cause):
+    settings = {"held_out": held_out, "save_every": 50, "validation_samples": 8, "ema_decay": 0.5}
+    train(tmp_path, steps=100, **settings)
+    before = files_in(tmp_path)
+    with pytest.raises(FloatingPointError, match=f"diverged by step 150.*{cause}"):
+        train(tmp_path, steps=400, resume=True, learning_rate=300, **settings)
+    assert files_in(tmp_path) == before
+    assert train(tmp_path, steps=150, resume=True, **settings).step == 150
+
+
+def test_overfitting_and_swings_near_zero_are_no_divergence():
+    def log(losses, held_out=()):
+        rows = [{"step": 50 * (n + 1), "loss": loss} for n, loss in enumerate(losses)]
+        return [row | {"held_out_loss": value} for row, value in zip(rows, held_out, strict=False)] or rows
+
+    assert not divergence(log([1, 0.3, 0.01], [1, 0.5, 9]))
+    assert not divergence(log([1, 1e-4, 0.1]))
+    assert divergence(log([1, 0.3, 8], [1, 0.5, 9]))
+    assert divergence(log([1, 0.3], [1, float("nan")]))
+
+
+def test_the_best_checkpoint_is_kept_without_patience(tmp_path, monkeypatch):
+    losses = iter([0.9, 0.5, 0.6, 0.7, 0.8])
+    monkeypatch.setattr(Trainer, "evaluate", lambda *_: next(losses))
+    train(tmp_path, steps=10, held_out=3)
+    assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [4, 8, 10]
+    assert files_in(tmp_path)["model.safetensors"] == files_in(tmp_path)["checkpoints/step-00000010/model.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["batch_size", "sample_clips", "validation_samples", "steps"])
+def test_absurd_counts_are_refused(name):
+    with pytest.raises(ValueError, match=f"{name} must be at most"):
+        LoopSettings(**{name: 10**12})
 
 
 def test_overwrite_keeps_the_old_run_until_the_new_one_saves_and_leaves_other_files(tmp_path):

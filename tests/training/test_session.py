@@ -72,6 +72,7 @@ def test_run_from_before_cropping_goes_on_uncropped(tmp_path, train):
     path = tmp_path / "old" / "checkpoints" / "step-00000002" / "state.json"
     state = json.loads(path.read_text()) | {"format_version": 1}
     del state["best_step"], state["recipe"]["clean"], state["recipe"]["crop"], state["recipe"]["layout"]
+    del state["recipe"]["screen"], state["recipe"]["patient"], state["recipe"]["reads_as_before"]
     path.write_text(json.dumps(state))
     with pytest.raises(ValueError, match="trained with clean False"):
         train("old", "raw", resume=True, clean=True)

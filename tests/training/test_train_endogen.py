@@ -186,7 +186,9 @@ def test_mistakes_are_refused_before_any_clip_is_encoded(train, data, tmp_path, 
 @pytest.mark.parametrize(("name", "recipe"), [("endogen", EndoGenRecipe), ("tokenizer", TokenizerRecipe)])
 def test_each_field_has_an_option_whose_help_gives_the_real_default(name, recipe):
     helps = {option.name: option.help for option in typer.main.get_command(app).commands["train"].commands[name].params}
-    for field in (field for field in dataclasses.fields(recipe) if field.name not in ("height", "width")):
+    for field in (
+        field for field in dataclasses.fields(recipe) if field.name not in ("height", "width", "reads_as_before")
+    ):
         default = getattr(EndoGenConfig, field.name, None) if name == "endogen" else None
         default = default if field.default is None else field.default
         assert field.name in helps

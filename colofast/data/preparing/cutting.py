@@ -4,18 +4,20 @@ import hashlib
 import shutil
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from colofast.data.dataset import write_annotations
-from colofast.data.depth_files import array_frames, read_depth
+from colofast.data.depth_files import read_depth
 from colofast.data.framing import FramedClip, Framing
-from colofast.data.labels import Clip
-from colofast.data.reading import UnusableClip, clip_files
+from colofast.data.labels import Clip, Span
+from colofast.data.masks import is_cropped_away, lesion_area, read_masks
+from colofast.data.preparing.looks import look, shown_frames
+from colofast.data.screening import Dropped
+from colofast.data.survey import is_generated
 from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, write_mp4_quickly
 
 
@@ -35,11 +37,12 @@ class Source:
     annotations: Mapping[str, Path]  # by kind
     fps: float
     synthetic: bool
+    span: Span | None = None
 
 
 @dataclass(frozen=True)
 class Cut:
-    """What came of a recording. It is stored once all of its clips are, and a later run then takes it as done."""
+    """What came of a recording or a span. It is stored once its clips are, and a later run takes it as done."""
 
     key: str
     suffix: str
@@ -49,7 +52,9 @@ class Cut:
     fps: float  # at which its clips play at their true speed
     blank_frames: int
     synthetic: bool
-    warnings: list[str]
+    kept_frames: int = 0  # by screening
+    dropped: list[Dropped] = field(default_factory=list)
+    looks: list[list[list[float]]] = field(default_factory=list)  # of each clip's `shown_frames`
 
     @property
     def videos(self) -> list[str]:
@@ -66,53 +71,46 @@ def clip_name(key: str, number: int, suffix: str) -> str:
 
 
 def cut(source: Source, content: str, key: str, cutting: Cutting, root: Path, stop: threading.Event) -> Cut:
-    """Holds one clip in memory at a time. Frames left over before a blank or the end are dropped."""
+    """Holds a clip or two in memory at a time. Frames left over before a gap, a cut or the end are dropped."""
     framing = cutting.framing
-    framed = FramedClip(source.path, framing)
+    framed = FramedClip(source.path, framing, source.span)
     as_frames = cutting.lossless or framing.height % 2 or framing.width % 2  # an mp4 would be padded
     suffix, fps = "" if as_frames else ".mp4", source.fps / framing.frame_interval
     synthetic = source.synthetic or framed.synthetic
+    # A model's clip stays marked as one, so that what is trained on it is not taken to have seen only real patients.
+    comment = f"{SYNTHETIC_NOTICE} seed=unknown" if is_generated(source.path) else SYNTHETIC_NOTICE * synthetic
+    areas: list[tuple[int, int]] = []  # of the lesion, for each frame of the source
+
+    def measured(masks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for mask in masks:
+            areas.append(lesion_area(mask, framed.box))
+            yield mask
+
     items: Iterable[tuple] = framed.frames(for_encoder=not as_frames)
     for kind, path in source.annotations.items():
-        maps = read_depth(path, cutting.inverse_depth) if kind == "depth" else read_masks(path)
+        maps = read_depth(path, cutting.inverse_depth) if kind == "depth" else measured(read_masks(path))
         items = framed.annotated(items, maps, path)
 
-    starts: list[int] = []
-    window: list[tuple] = []
-    usable = 0
-    for item in items:
+    starts, looks, lost, kept = list[int](), [], [], 0
+    for run in framed.runs(items, cutting.frames):
         if stop.is_set():
             raise InterruptedError
-        usable += 1
-        if window and item[0] != window[-1][0] + framing.frame_interval:
-            window.clear()
-        window.append(item)
-        if len(window) == cutting.frames:
-            numbers, pictures, *own_maps = zip(*window, strict=True)
-            clip = Clip(clip_name(key, len(starts), suffix), "")
-            annotations = dict(zip(source.annotations, map(np.stack, own_maps), strict=True))
-            _write(root, clip, pictures, annotations, fps, SYNTHETIC_NOTICE if synthetic else "")
-            starts.append(numbers[0])
-            window.clear()
+        kept += len(run)
+        numbers, pictures, *own_maps = zip(*run, strict=True)
+        if len(run) < cutting.frames:
+            continue
+        if areas and is_cropped_away(areas[number] for number in numbers):
+            lost.append(Dropped(numbers[0], numbers[-1], len(run), "lesion"))
+            continue
+        clip = Clip(clip_name(key, len(starts), suffix), "")
+        annotations = dict(zip(source.annotations, map(np.stack, own_maps), strict=True))
+        _write(root, clip, pictures, annotations, fps, comment)
+        starts.append(numbers[0])
+        looks.append([look(pictures[number]) for number in shown_frames(len(run))])
     left, top, right, bottom = map(round, framed.box.in_pixels(*framed.size))
-    blank = len(range(0, framed.source_frames, framing.frame_interval)) - usable
+    blank = framed.frames_taken - kept - sum(each.frames for each in framed.dropped)
     crop = f"{right - left}x{bottom - top}+{left}+{top}"
-    return Cut(key, suffix, content, starts, crop, fps, blank, synthetic, framed.warnings)
-
-
-def read_masks(path: Path) -> Iterator[np.ndarray]:
-    """bool (H, W) from an .npy file or a folder of images, where over half of the highest value is set."""
-    try:
-        if not path.is_dir():
-            yield from (mask != 0 for mask in array_frames(np.lib.format.open_memmap(path, mode="r"), str(path)))
-            return
-        for file in clip_files(path):
-            with Image.open(file) as opened:
-                image = ImageOps.exif_transpose(opened)
-                values = np.asarray(image) if len(image.getbands()) == 1 else np.asarray(image.convert("RGB")).max(-1)
-                yield values > (127 if opened.format == "JPEG" else values.max() // 2)
-    except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UnusableClip(f"cannot read the masks in {path}: {error}") from error
+    return Cut(key, suffix, content, starts, crop, fps, blank, synthetic, kept, sorted(framed.dropped + lost), looks)
 
 
 def _write(

@@ -1,34 +1,40 @@
 """Cuts every recording, side by side, then divides the clips into splits and writes the table."""
 
-import os
+import functools
 import statistics
 import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from colofast.data.cache import annotation_digest, content_digest
 from colofast.data.dataset import Dataset, open_dataset, warn_of_left_out
+from colofast.data.depth_direction import check_depth_direction
 from colofast.data.finding import ANNOTATION_KINDS
-from colofast.data.framing import Framing, check_crop
-from colofast.data.holdout import assign_splits, check_shares
-from colofast.data.labels import Clip, name_some
+from colofast.data.framing import check_framing
+from colofast.data.holdout import check_shares
+from colofast.data.labels import Clip, attributes_of, name_some
 from colofast.data.preparing.cutting import Cut, Cutting, Source, cut, cut_key
 from colofast.data.preparing.folder import PreparedFolder
+from colofast.data.preparing.splits import lasting_splits, marks
 from colofast.data.preparing.summary import Summary, write_reports
-from colofast.data.reading import frame_rate, read_frames
+from colofast.data.reading import frame_rate, natural_key, read_frames
+from colofast.data.screening import as_left_out, check_most_stay
 from colofast.data.writing import check_fps
+from colofast.outputs import check_apart, holding_output
 from colofast.progress import progress_bar
+from colofast.workers import default_workers
 
 DEFAULT_SIDE, DEFAULT_FRAMES = 256, 16  # the largest that the three papers train at
 MAX_SIDE, MAX_FRAMES, MAX_WORKERS = 4096, 256, 256
-_DEFAULT_WORKERS = 16  # at most: beyond that, threads wait for one another in Python
 
 
+@holding_output
 def prepare(
     videos: str | Path,
     output: str | Path,
@@ -40,15 +46,17 @@ def prepare(
     fps: float | None = None,
     crop: str = "auto",
     clean: bool = True,
+    screen: str | None = None,
     lossless: bool = False,
     val: float | None = None,
     test: float | None = None,
     labels: str | Path | None = None,
     layout: str = "auto",
     attributes: Sequence[str] = (),
+    patient: str | None = None,
     masks: str | Path | None = None,
     depth: str | Path | None = None,
-    inverse_depth: bool = False,
+    inverse_depth: bool | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -61,42 +69,90 @@ def prepare(
     _check_counts(limits | {"workers": MAX_WORKERS}, (height, width, frames, frame_interval, workers))
     if (height is None) != (width is None):
         raise ValueError("give both height and width, or neither")
-    check_crop(crop, clean)
+    check_framing(crop, clean, screen)
     check_shares(val, test)
-    dataset = open_dataset(videos, labels=labels, layout=layout, attributes=attributes)
+    dataset = open_dataset(
+        videos, labels=labels, layout=layout, attributes=attributes, patient=patient, stills=frames == 1, fps=fps
+    )
     for kind, place in ("masks", masks), ("depth", depth):
         dataset = dataset.with_annotations(kind, Path(place)) if place else dataset
-    if dataset.root.resolve() == Path(output).resolve():
-        raise ValueError(f"{output} is the folder that is being read; name another")
+    recordings = [*dataset.clips, *dataset.unreadable]
+    check_apart(output, [dataset.root, labels, masks, depth, *map(dataset.path, recordings)])
     check_fps((dataset.fps if fps is None else fps) / frame_interval)
-    assign_splits(dataset.clips, val, test)  # so that what is wrong with them shows before the slow work
+    if not dataset.description:  # stored depth has been turned the right way
+        check_depth_direction(dataset, dataset.clips, inverse_depth)
 
     own_frames, own_height, own_width = _default_shape(dataset, frame_interval)
-    clean = dataset.needs_cleaning(clean, crop)
-    framing = Framing(height or own_height, width or own_width, frame_interval, clean, crop)
-    cutting = Cutting(framing, frames or own_frames, lossless, inverse_depth)
+    framing = dataset.framing(height or own_height, width or own_width, frame_interval, clean, crop, screen)
+    cutting = Cutting(framing, frames or own_frames, lossless, bool(inverse_depth))
     settings = asdict(cutting)
     settings = settings.pop("framing") | settings | {"fps": fps, "val": val, "test": test}
-    folder = PreparedFolder(Path(output), settings, [clip.video for clip in dataset.clips], overwrite)
+    del settings["scenes"]  # it follows from `clean`
+    folder = PreparedFolder(Path(output), settings, [clip.video for clip in recordings], overwrite)
+    earlier = folder.earlier_splits()
+    lasting_splits(dataset.clips, {}, earlier, val, test)  # so that what is wrong with them shows before the slow work
     folder.begin()
     done, reused, failed = _cut_all(dataset, cutting, fps or dataset.fps, folder, workers, progress)
-
-    short = f"it has no {cutting.frames} frames in a row at this frame interval that are not blank"
-    failed |= {video: short for video, each in done.items() if not each.starts}
-    sources = [clip for clip in dataset.clips if clip.video not in failed]
-    if not sources:
+    try:
+        dropped = {clip.name: done[clip.name].dropped for clip in dataset.clips if clip.name in done}
+        check_most_stay(
+            (each for own in dropped.values() for each in own), sum(each.kept_frames for each in done.values())
+        )
+        sources, left_out = _gather(dataset, cutting, folder, done, failed, overwrite)
+    except ValueError:
         folder.abandon()
-        raise ValueError("no video gave a clip; {} was left out because {}".format(*min(failed.items())))
-    warn_of_left_out(dict(sorted(failed.items())))
-    cuts = [(source, done[source.video]) for source in _with_splits(sources, done, val, test)]
-    for message in (message for _, each in cuts for message in each.warnings):
-        warnings.warn(message, stacklevel=2)
-    rows = [replace(source, video=video) for source, each in cuts for video in each.videos]
-    left_out = dict(sorted({**dataset.left_out, **failed}.items()))
-    write_reports(folder.path, cuts, left_out)
+        raise
+    warn_of_left_out({name: why for name, why in left_out.items() if name not in dataset.left_out})
+
+    contents = {source.video: done[source.name].content for source in sources}
+    cuts = [(source, done[source.name]) for source in lasting_splits(sources, contents, earlier, val, test)]
+    splits = earlier | {mark: source.split for source, each in cuts for mark in marks(source, each.content)}
+    rows = [replace(source, video=video, span=None) for source, each in cuts for video in each.videos]
+    write_reports(folder.path, cuts, left_out, cutting.frames)
     description = _description(dataset, cutting, [each for _, each in cuts])
-    folder.finish(rows, description, {each.key for each in done.values()}, [source.video for source in sources])
-    return Summary(rows, left_out, len(cuts), reused, sum(each.blank_frames for each in done.values()))
+    description["prepared"]["attributes"] = list(attributes_of(rows))
+    folder.finish(rows, description, {each.key for each in done.values()}, list(contents), splits)
+    return Summary(rows, left_out, len(contents), reused, sum(each.blank_frames for each in done.values()))
+
+
+def _gather(
+    dataset: Dataset,
+    cutting: Cutting,
+    folder: PreparedFolder,
+    done: dict[str, Cut],
+    failed: Mapping[str, str],
+    overwrite: bool,
+) -> tuple[list[Clip], dict[str, str]]:
+    """The recordings that have clips, and all that is left out. Adds to `done` the earlier cuts of those gone bad."""
+    recordings = [*dataset.clips, *dataset.unreadable]
+    short = f"it has no {cutting.frames} usable frames in a row, in one scene, at this frame interval"
+    dropped = {name: each.dropped for name, each in done.items()}
+    failed = {**failed, **{name: short for name, each in done.items() if not each.starts}}
+    failed |= {clip.name: dataset.left_out[clip.video] for clip in dataset.unreadable}
+    # What screening has emptied did not go bad: its earlier clips are what must not be kept.
+    if kept := folder.earlier_cuts([clip for clip in recordings if clip.name in failed and not dropped.get(clip.name)]):
+        warnings.warn(
+            f"these videos give no clips now, so their earlier ones stay: {name_some(sorted(kept))}", stacklevel=3
+        )
+    earlier = {} if overwrite else folder.earlier_cuts([clip for clip in dataset.clips if clip.name not in failed])
+    if longer := {name: each for name, each in earlier.items() if _is_cut_short(done[name], each)}:
+        listed = name_some(sorted(longer))
+        warnings.warn(f"these videos now end early, so their clips stay unless you --overwrite: {listed}", stacklevel=3)
+    done |= kept | longer
+    emptied = {name for name, each in done.items() if each.dropped and not each.kept_frames}  # listed by its frames
+    left_out = {**dataset.left_out, **failed, **as_left_out(dropped)}
+    left_out = {name: left_out[name] for name in sorted(left_out.keys() - kept.keys() - emptied)}
+    sources = [clip for clip in recordings if clip.name in kept or clip.name not in failed]
+    if not sources:
+        name = min(as_left_out(dropped) or failed)
+        raise ValueError(f"no video gave a clip; {name} was left out because {left_out[name]}")
+    return sorted(sources, key=lambda clip: natural_key(clip.video)), left_out
+
+
+def _is_cut_short(now: Cut, before: Cut) -> bool:
+    """Whether it is another file, which begins as the earlier did and gives fewer clips."""
+    same_start = not before.looks or np.allclose(now.looks[0], before.looks[0], atol=0.01)
+    return now.content != before.content and len(now.starts) < len(before.starts) and same_start
 
 
 def _check_counts(limits: Mapping[str, int], values: Sequence[int | None]) -> None:
@@ -120,26 +176,35 @@ def _cut_all(
     dataset: Dataset, cutting: Cutting, fps: float, folder: PreparedFolder, workers: int | None, progress: bool
 ) -> tuple[dict[str, Cut], int, dict[str, str]]:
     """Returns each video's cut, how many were done before, and why others failed. Decoding releases the GIL."""
-    stop = threading.Event()
+    stop, framing = threading.Event(), cutting.framing
+    content_of, annotation_of = map(functools.cache, (content_digest, annotation_digest))  # once for all spans
 
     def work(clip: Clip) -> tuple[Cut, bool]:
         path = dataset.path(clip)
         annotations = {kind: found for kind in ANNOTATION_KINDS if (found := dataset.annotation(clip, kind))}
-        source = Source(path, annotations, frame_rate(path) or fps, bool(dataset.description.get("synthetic")))
-        check_fps(source.fps / cutting.framing.frame_interval)
-        content = content_digest(path)
-        digests = {kind: annotation_digest(found) for kind, found in annotations.items()}
-        key = cut_key(clip.video, content, digests, source.fps, source.synthetic, cutting)
+        synthetic = bool(dataset.description.get("synthetic"))
+        source = Source(path, annotations, frame_rate(path) or fps, synthetic, clip.span)
+        check_fps(source.fps / framing.frame_interval)
+        content = content_of(path)
+        digests = {kind: annotation_of(found) for kind, found in annotations.items()}
+        key = unscreened = cut_key(clip.video, content, digests, source.fps, source.synthetic, cutting)
+        if framing.scenes or framing.screen != "none" or clip.span:
+            key = cut_key(unscreened, framing.screen, framing.scenes, clip.span)
         if earlier := folder.finished_cut(key):
             return earlier, True
-        folder.keep_cut(result := cut(source, content, key, cutting, folder.path, stop))
-        return result, False
+        result = cut(source, content, key, cutting, folder.path, stop)
+        # Clips that screening leaves as they were keep their names, so that a run on them can still resume.
+        earlier = folder.finished_cut(unscreened) if key != unscreened else None
+        if is_same := bool(earlier and (earlier.starts, earlier.crop) == (result.starts, result.crop)):
+            result = replace(result, key=unscreened)
+        folder.keep_cut(key, result)
+        return result, is_same
 
     done, reused, failed = {}, 0, {}
-    pool = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _DEFAULT_WORKERS))
+    pool = ThreadPoolExecutor(workers or default_workers())
     try:
         longest_first = sorted(dataset.clips, key=lambda clip: -dataset.path(clip).lstat().st_size)
-        jobs = {pool.submit(work, clip): clip.video for clip in longest_first}
+        jobs = {pool.submit(work, clip): clip.name for clip in longest_first}
         with progress_bar("Preparing", len(jobs), show=progress) as advance:
             for job in as_completed(jobs):
                 try:
@@ -154,25 +219,6 @@ def _cut_all(
     return done, reused, failed
 
 
-def _with_splits(sources: Sequence[Clip], done: Mapping[str, Cut], val: float | None, test: float | None) -> list[Clip]:
-    """Groups that hold copies of one recording count as one, or a copy would be tested on."""
-    holders = defaultdict(set)
-    for source in sources:
-        holders[done[source.video].content].add(source.group)
-    joined: dict[str, set[str]] = {}
-    for groups in (groups for groups in holders.values() if len(groups) > 1):
-        together = groups.union(*(joined.get(group, ()) for group in groups))
-        joined |= dict.fromkeys(together, together)
-    if joined:
-        names = name_some(sorted(joined))
-        warnings.warn(f"groups that hold copies of one recording are kept in one split: {names}", stacklevel=3)
-    merged = [replace(source, group=min(joined.get(source.group, [source.group]))) for source in sources]
-    trained = {source.group for source in merged if source.split == "train"}
-    merged = [replace(source, split="train") if source.group in trained else source for source in merged]
-    splits = (source.split for source in assign_splits(merged, val, test))
-    return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)]
-
-
 def _description(dataset: Dataset, cutting: Cutting, cuts: Sequence[Cut]) -> dict[str, Any]:
     """What the input's own description says, such as which generator made it, stays."""
     framing = cutting.framing
@@ -182,5 +228,5 @@ def _description(dataset: Dataset, cutting: Cutting, cuts: Sequence[Cut]) -> dic
         "fps": statistics.median_low(each.fps for each in cuts),
         "synthetic": all(each.synthetic for each in cuts),
         "prepared": {"height": framing.height, "width": framing.width, "frames": cutting.frames}
-        | {"frame_interval": interval},
+        | {"frame_interval": interval, "screen": dataset.description.get("prepared", {}).get("screen", framing.screen)},
     }

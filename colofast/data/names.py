@@ -20,7 +20,7 @@ _PATIENT = re.compile(  # pt1 is as often a part, or a tumour's stage
 _RECORD = re.compile(r"\d{5}|\w@\w|\.(mp4|avi|mov|mkv|png|jpe?g)$|[a-z]:\\")
 _DATE = re.compile(r"\b\d{1,4}[-./]\d{1,2}[-./]\d{2,4}\b|\b\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}\b|[a-z]{3} \d{1,2},? \d{4}")
 _TITLE = re.compile(r"\b(dr|prof|mr|mrs|miss|mme|herr|frau)\b\.? ?[^\W\d_]")
-_FILE_OWNER = re.compile(r"p ?\d{2,}|(?!(?:19|20)\d{6})\d{6,}|[^\W\d_]{2,}(?:[ ,._^-]+[^\W\d_]{2,})+")
+_FILE_OWNER = re.compile(r"p ?\d{2,}|(?!(?:19|20)\d{6})0*[1-9]\d{5,}|[^\W\d_]{2,}(?:[ ,._^-]+[^\W\d_]{2,})+")
 _FULL_NAME = re.compile(r"[^\W\d_]+(?:[ ,._^'-]+[^\W\d_]+){1,4}\.?")
 _FEW_VALUES, _MANY_VALUES, _FEW_RECORDINGS = 5, 10, 4
 

@@ -108,6 +108,11 @@ def test_names_as_recorders_export_them(tmp_path, path):
     assert groups[:4] == groups[4:] and len(set(groups)) == 4
 
 
+def test_padded_numbers_are_bare_names(tmp_path):
+    folders(tmp_path, (f"{finding}/{n:06}" for finding in ("polyp", "normal") for n in range(4)))
+    assert len({clip.group for clip in open_dataset(tmp_path).clips}) == 8
+
+
 def test_a_column_added_to_a_prepared_table_is_judged(tmp_path):
     prepare(folders(tmp_path / "in", ["polyp/a", "normal/b"]), tmp_path / "out", **SMALL)
     table = tmp_path / "out/labels.csv"

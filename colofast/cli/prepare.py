@@ -50,7 +50,8 @@ def prepare(
 
 
 def _show(summary: "Summary", output: Path) -> None:
-    from colofast.data.preparing.summary import LEFT_OUT_FILE, SHEET_FILE, SPLIT_NAMES
+    from colofast.data.labels import SPLIT_NAMES
+    from colofast.data.preparing.summary import LEFT_OUT_FILE, SHEET_FILE
 
     for name, cells in [("", SPLIT_NAMES), *summary.counts()]:
         print(*(f"{cell:>6}" for cell in cells), "", printable(name))

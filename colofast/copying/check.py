@@ -31,7 +31,7 @@ DUPLICATE = 0.15
 # The nearest of a few controls overstates how near another patient can come: with no margin, 100 controls leave a new
 # patient's clip a 2% chance of a flag, and 20 leave it 9%.
 _MARGIN = 0.85
-_UNRELATED = 0.3  # no copy is this far from its source, however far the controls are
+_UNRELATED = 0.3  # the most that the threshold may be, however far the controls are
 _ENOUGH_CONTROLS, _CONTROL_FRAMES = 200, 16
 _STILL = 1.0  # mean levels by which a miniature must differ from the last that was used
 
@@ -116,11 +116,10 @@ class CopyFinder:
             spans[clip.video].append(clip.span)
 
         def views_of(clip: Clip) -> list[list[Frame]]:
-            boxes = _views(self._real.path(clip), self._framing)
             path, own = self._real.path(clip), spans[clip.video]
             return [
                 [frame for span in own for frame in _frames(self._numbered(clip.video, path, span), box)]
-                for box in boxes
+                for box in _views(path, self._framing)
             ]
 
         with counting("Indexing real clips", len(self._recordings), self._progress) as step:

@@ -212,14 +212,8 @@ def write_annotations(root: Path, clip: Clip, depth: np.ndarray | None, masks: I
 
 
 def _with_or_without_suffix(stem: Path) -> Path | None:
-    return next(
-        (
-            path
-            for path in (stem, *(Path(f"{stem}{each}") for each in (*IMAGE_SUFFIXES, ".npy")))[::-1]
-            if path.exists()
-        ),
-        None,
-    )
+    paths = (Path(f"{stem}{suffix}") for suffix in (".npy", *reversed(IMAGE_SUFFIXES), ""))
+    return next((path for path in paths if path.exists()), None)
 
 
 def _read_description(root: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colofast.data.labels import Clip, name_some
+from colofast.data.labels import SPLIT_NAMES, Clip, name_some
 from colofast.data.likeness import Neighbours, detail, is_flat, small_grey
 from colofast.data.patients import joined
 from colofast.data.reading import (
@@ -27,7 +27,6 @@ from colofast.workers import map_in_threads
 
 _FRAMES, _SIDE = 40, 24
 _STILL, _SAME = 0.97, 0.9  # correlations: with the frame before, and with a frame of a duplicate
-_SPLIT_ORDER = ("train", "val", "test")
 
 
 class _Signature(NamedTuple):
@@ -53,7 +52,7 @@ def join_duplicates(clips: Sequence[Clip], root: Path) -> list[Clip]:
         own[before.group].add(before.split)
         splits[after.group].add(before.split)
     return [
-        replace(after, split=min(splits[after.group], key=_SPLIT_ORDER.index)) if len(own[before.group]) == 1 else after
+        replace(after, split=min(splits[after.group], key=SPLIT_NAMES.index)) if len(own[before.group]) == 1 else after
         for before, after in zip(clips, merged, strict=True)
     ]
 

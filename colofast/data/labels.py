@@ -11,6 +11,7 @@ from colofast.data.reading import natural_key
 from colofast.data.tables import read_rows, write_table
 
 RESERVED_COLUMNS = ("video", "group", "split")
+SPLIT_NAMES = ("train", "val", "test")  # the nearest to training first
 SPLITS = {
     "": "train",
     "train": "train",

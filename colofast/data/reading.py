@@ -54,11 +54,9 @@ def clip_files(clip: Path) -> list[Path]:
 
 def mask_files(clip: Path) -> list[Path]:
     """The images in a folder that are named as masks, such as `7_mask.png` beside `7.png`; or else all its frames."""
-    return (
-        [path for path in _images_in(clip) if _MASK_FRAME.search(path.stem)]
-        if clip.is_dir() and has_masks_inside(clip)
-        else clip_files(clip)
-    )
+    if has_masks_inside(clip):
+        return [path for path in _images_in(clip) if _MASK_FRAME.search(path.stem)]
+    return clip_files(clip)
 
 
 def has_masks_inside(clip: Path) -> bool:

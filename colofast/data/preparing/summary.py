@@ -9,14 +9,13 @@ from pathlib import Path
 from PIL.PngImagePlugin import PngInfo
 
 from colofast.data.finding import as_text
-from colofast.data.labels import Clip, attributes_of
+from colofast.data.labels import SPLIT_NAMES, Clip, attributes_of
 from colofast.data.preparing.cutting import Cut
 from colofast.data.preparing.sheet import choose_tiles, draw_sheet
 from colofast.data.tables import write_table
 from colofast.data.writing import SYNTHETIC_NOTICE
 from colofast.files import staged
 
-SPLIT_NAMES = ("train", "val", "test")
 SHEET_FILE, SOURCES_FILE, LEFT_OUT_FILE = "contact_sheet.png", "sources.csv", "left_out.csv"
 
 

@@ -180,6 +180,16 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
+def wins_as_product(rows: int, inputs: int, outputs: int, trains: bool) -> bool:
+    """Whether the kernel beats torch's product of (rows, inputs) by (inputs, outputs), as measured on AMD's cores.
+
+    With AVX-512, MKL reaches a third of their rate. With AVX2 it is level with us, but for the time that it takes to
+    pack large weights for a few rows, and to fill a wide result with the bias first.
+    """
+    is_wide_or_short = outputs >= 2 * inputs or (rows <= 256 and inputs * outputs >= 2**20)
+    return native.INSTRUCTION_SET == "avx512" or (native.IS_AMD and is_wide_or_short and not trains)
+
+
 def _torch_is_faster(x: Tensor, weight: Tensor, is_bare: bool, *others: Tensor | None) -> bool:
     """By measurements with AVX2. `is_bare` says that there is no norm, residual or upsampling to fuse."""
     (samples, channels, height, width), (outputs, _, rows, columns) = x.shape, weight.shape
@@ -194,7 +204,7 @@ def _torch_is_faster(x: Tensor, weight: Tensor, is_bare: bool, *others: Tensor |
     if not (is_bare and is_channels_last and samples * outputs * height * width < MAX_REUSED_VALUES):
         return False
     if rows == 1:
-        return native.INSTRUCTION_SET != "avx512"
+        return not wins_as_product(samples * height * width, channels, outputs, is_training(x, weight))
     return channels <= 4 and outputs <= (16 if is_training(x, weight) else 128)  # most lanes would be empty
 
 

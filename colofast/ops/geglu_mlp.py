@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofast.ops import native
 from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
 from colofast.ops.gelu_mlp import gelu_of_fresh
 from colofast.ops.linear import linear
@@ -13,12 +14,20 @@ from colofast.ops.linear import linear
 if HAS_TRITON:
     from colofast.kernels.geglu_mlp import geglu_bwd, geglu_fwd, geglu_linear_fwd
 
+BLOCK_VALUES = 3 * 2**20  # of a CPU's hidden activations. Larger ones are fresh memory, which is slow to touch
+
 
 def geglu_mlp_ref(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
     # Two products, since a CPU's elementwise kernels are slower on the strided halves of one.
     value, gate = (linear(x, weight, bias) for weight, bias in zip(w1.chunk(2), b1.chunk(2), strict=True))
     gate = gelu_of_fresh(gate, "none")
     return linear(value * gate if torch.is_grad_enabled() else value.mul_(gate), w2, b2)
+
+
+def _in_blocks(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    blocks = rows.chunk(-(-len(rows) * w2.shape[1] // BLOCK_VALUES))
+    return torch.cat([geglu_mlp_ref(block, w1, b1, w2, b2) for block in blocks]).view(*x.shape[:-1], len(w2))
 
 
 @torch.library.custom_op("colofast::linear_geglu", mutates_args=())
@@ -83,7 +92,9 @@ def geglu_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tens
     for attribute in "dtype", "device":
         check_alike(attribute, x=x, w1=w1, b1=b1, w2=w2, b2=b2)
     if choose("geglu_mlp", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
-        return geglu_mlp_ref(x, w1, b1, w2, b2)
+        in_blocks = native.is_preferred(x) and not torch.is_grad_enabled()
+        in_blocks = in_blocks and x.numel() * w2.shape[1] > BLOCK_VALUES * x.shape[-1]
+        return (_in_blocks if in_blocks else geglu_mlp_ref)(x, w1, b1, w2, b2)
 
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, w1, b1, w2, b2)):

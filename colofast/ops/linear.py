@@ -5,23 +5,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import native
-from colofast.ops.backend import current_backend
-from colofast.ops.fused_conv import fused_conv
+from colofast.ops.backend import current_backend, is_training
+from colofast.ops.fused_conv import fused_conv, wins_as_product
 
-# torch multiplies through MKL, which reaches a third of a Zen 5's rate with AVX-512. With AVX2 it is level with us.
-HAS_SLOW_MKL = native.INSTRUCTION_SET == "avx512" and native._C.IS_AMD
 # Below these, packing the weights or making the call is reckoned to cost more than the kernel gains.
 MIN_ROWS, MIN_WIDTH, MIN_PRODUCTS = 16, 32, 2**24
 
 
-def _is_large(x: Tensor, weight: Tensor) -> bool:
+def _beats_mkl(x: Tensor, weight: Tensor) -> bool:
     (outputs, inputs), values = weight.shape, x.numel()
-    return min(inputs, outputs) >= MIN_WIDTH and values >= MIN_ROWS * inputs and values * outputs >= MIN_PRODUCTS
+    if min(inputs, outputs) < MIN_WIDTH or values < MIN_ROWS * inputs or values * outputs < MIN_PRODUCTS:
+        return False
+    return wins_as_product(values // inputs, inputs, outputs, is_training(x, weight))
 
 
 def _uses_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     # In an export, asking for the size would fix the batch.
-    if torch.compiler.is_exporting() or weight.ndim != 2 or not (current_backend() == "native" or _is_large(x, weight)):
+    if (
+        torch.compiler.is_exporting()
+        or weight.ndim != 2
+        or not (current_backend() == "native" or _beats_mkl(x, weight))
+    ):
         return False
     fits = x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     return fits and native.is_preferred(x, weight, bias) and x.numel() > 0 and weight.numel() > 0
@@ -29,7 +33,7 @@ def _uses_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear(x, weight, bias)`: x is (..., in), weight (out, in) and bias (out,)."""
-    if not ((HAS_SLOW_MKL or current_backend() == "native") and _uses_kernel(x, weight, bias)):
+    if not ((native.IS_AMD or current_backend() == "native") and _uses_kernel(x, weight, bias)):
         return F.linear(x, weight, bias)
     pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     return fused_conv(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).view(*x.shape[:-1], len(weight))

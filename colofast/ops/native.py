@@ -31,7 +31,7 @@ def _instruction_set() -> str:
 
 INSTRUCTION_SET: str | None = _C and _instruction_set()
 """The kernels in use: "avx512", "avx2" or "portable". None where they are absent, and `MISSING` then says why."""
-
+IS_AMD: bool = INSTRUCTION_SET in ("avx512", "avx2") and _C.IS_AMD
 
 Call = tuple[str, Sequence[Any], Sequence[Tensor | None]]  # the arguments of `run`
 _recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)

@@ -21,7 +21,7 @@ def rms_norm_ref(
     if branch is not None:
         x = cast(x + (F.dropout(branch, dropout) if dropout else branch), x.dtype)
     wide = cast(x, torch.promote_types(x.dtype, torch.float32))
-    normed = cast(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps), x.dtype)
+    normed = cast(F.rms_norm(wide, x.shape[-1:], eps=eps), x.dtype)
     return x, cast(normed * weight, compute_dtype(x))
 
 

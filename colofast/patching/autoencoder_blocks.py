@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.autoencoders.vae import Decoder, Encoder
 from diffusers.models.downsampling import Downsample2D
@@ -26,6 +25,7 @@ from colofast.patching.pending import (
     call_layer,
     is_conv,
     run_conv,
+    run_halving_conv,
     run_head,
     run_norm,
     run_residual_block,
@@ -129,4 +129,4 @@ def run_upsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:
 def run_downsample(layer: Any, h: Pending, derive: Derive = afresh) -> Pending:
     if not (is_plain(layer, Downsample2D) and layer.use_conv and layer.norm is None):
         return call_layer(layer, h)
-    return run_conv(layer.conv, h.total() if layer.padding else F.pad(h.total(), (0, 1, 0, 1)), derive)
+    return (run_conv if layer.padding else run_halving_conv)(layer.conv, h.total(), derive)

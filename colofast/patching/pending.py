@@ -55,10 +55,22 @@ def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tupl
 def run_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
     if x.is_cpu and (is_conv(conv, 3) or is_conv(conv, 1)) and is_native(conv, x):
         return Pending(ops.fused_conv(x, conv.weight, conv.bias))
+    if x.is_cpu and is_conv(conv, 3, stride=2) and is_native(conv, x) and conv.weight.numel() > 4 * x.numel():
+        # Winograd makes all the pixels for the price of every second one, and oneDNN would first reorder the weights.
+        return Pending(ops.fused_conv(x, conv.weight, conv.bias)[:, :, ::2, ::2].clone())
     if is_plain(conv, nn.Conv2d):
         weight = derive(channels_last, conv.weight, compute_dtype(conv.weight))
         return Pending(conv._conv_forward(x, weight, None), conv.bias)  # cuDNN would add the bias in its own pass
     return call_layer(conv, Pending(x))
+
+
+def run_halving_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
+    """`conv` on `x` with a row of zeros below it and a column to its right."""
+    if not (x.is_cpu and is_conv(conv, 3, stride=2, padding=0) and min(x.shape[2:]) > 1):
+        return run_conv(conv, F.pad(x, (0, 1, 0, 1)), derive)
+    # Padding by two on all sides gives the same values after a first row and column, and copies nothing.
+    y = F.conv2d(x, derive(channels_last, conv.weight, compute_dtype(conv.weight)), stride=2, padding=2)
+    return Pending(y[:, :, 1 : 1 + x.shape[2] // 2, 1 : 1 + x.shape[3] // 2], conv.bias)
 
 
 def run_upsampling_conv(conv: Any, h: Pending, derive: Derive = afresh) -> Pending:
@@ -139,12 +151,13 @@ def call_layer(layer: nn.Module, h: Pending, *args: Any) -> Pending:
     return Pending(layer(x.contiguous() if any_observed(layer) else x, *args))
 
 
-def is_conv(conv: Any, size: int) -> bool:
-    """Whether `conv` is a bare size x size convolution that keeps the image's size by padding with zeros."""
+def is_conv(conv: Any, size: int, stride: int = 1, padding: int | None = None) -> bool:
+    """Whether `conv` is a bare size x size convolution that pads with zeros, by default to keep the image's size."""
+    padding = size // 2 if padding is None else padding
     return (
         is_plain(conv, nn.Conv2d)
-        and (conv.kernel_size, conv.padding, conv.padding_mode) == ((size, size), (size // 2, size // 2), "zeros")
-        and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
+        and (conv.kernel_size, conv.padding, conv.padding_mode) == ((size, size), (padding, padding), "zeros")
+        and (conv.stride, conv.dilation, conv.groups) == ((stride, stride), (1, 1), 1)
         and "_conv_forward" not in conv.__dict__  # how seamless-tiling extensions change the padding
     )
 

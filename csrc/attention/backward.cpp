@@ -34,10 +34,8 @@ class Backward {
   void run(int64_t task) {
     for (int64_t index = runs_[task].start, end = index + runs_[task].size; index < end; ++index) {
       if (index + 1 < end) {
-        ahead_.aim(Sequence::number(job_.dq, index + 1),
-                   {&given_.k, &given_.v, &given_.embed, &given_.q, &job_.dout, &given_.out, &job_.dq, &job_.dk,
-                    &job_.dv, &job_.dembed},
-                   Lookahead::turns(length_, 2 * length_ * (1 + ceil_div(dim_, kPanel)) + dim_));
+        look_at(ahead_, Sequence::number(job_.dq, index + 1), given_,
+                turns_of(length_, 2 * length_ * (1 + ceil_div(dim_, kPanel)) + dim_));
       }
       const Sequence sequence = Sequence::number(job_.dq, index);
       sequence.copy_rows(given_.k, {0, length_}, keys_, stride_);

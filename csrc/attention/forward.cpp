@@ -33,8 +33,8 @@ class Forward {
       const int64_t index = piece / queries_.count();
       if (piece + 1 < end) {
         const Sequence next = Sequence::number(job_.q, (piece + 1) / queries_.count());
-        const int64_t turns = Lookahead::turns(next.length, next.length + dim_) + next.length;
-        ahead_.aim(next, {&job_.k, &job_.v, &job_.embed, &job_.q, &job_.out}, turns);
+        const int64_t turns = turns_of(next.length, next.length + dim_) + next.length;
+        look_at(ahead_, next, job_, turns);
       }
       attend(Sequence::number(job_.q, index), queries_[piece % queries_.count()]);
     }

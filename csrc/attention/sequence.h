@@ -2,7 +2,7 @@
 // Queries lie along the lanes throughout, so the softmax over keys never sums across a vector.
 #pragma once
 
-#include "product.h"
+#include "lookahead.h"
 
 namespace colofast {
 namespace {
@@ -66,51 +66,21 @@ struct Sequence {
   }
 };
 
-// Short sequences are bound by memory, and their rows lie too far apart for the processor to foresee them. So the next
-// one's are asked for between this one's products, a few at a time: a burst would fill the queue of loads, and stall.
-class Lookahead {
- public:
-  void aim(const Sequence& next, std::initializer_list<const View<5>*> tensors, int64_t turns) {
-    asked_ = count_ = 0, dim_ = next.dim;
-    if (next.length > kKeys) return;
-    for (const View<5>* x : tensors) {
-      if (!*x) continue;
-      const float* first = next.row(*x, 0);
-      for (int64_t n = 0, length = next.length, step = x->stride[1]; n < length; ++n)
-        rows_[count_ + n] = first + n * step;
-      count_ += next.length;
-    }
-    each_turn_ = ceil_div(count_, turns);
+// Short sequences are bound by memory, so the next one's inputs are asked for during this one's products. Asking for
+// the results' rows as well was slower on a Zen 3.
+inline void look_at(Lookahead& ahead, const Sequence& next, const Attention& job, int64_t turns) {
+  ahead.restart(next.dim);
+  if (next.length > kKeys) return;
+  for (const View<5>* x : {&job.k, &job.v, &job.embed, &job.q}) {
+    if (*x) ahead.add(next.row(*x, 0), x->stride[1], next.length);
   }
+  ahead.spread_over(turns);
+}
 
-  bool is_done() const { return asked_ == count_; }
-
-  INLINE void take_turn() {
-    for (const int64_t end = smaller(asked_ + each_turn_, count_); asked_ < end; ++asked_) {
-      for (int64_t d = 0; d < dim_; d += kLine) prefetch(rows_[asked_], d);
-    }
-  }
-
-  // The product, with a turn before each block of its rows.
-  void multiply(Product product, int64_t rows, int64_t columns) {
-    for (const int64_t block = block_rows(columns); rows > 0 && !is_done(); rows -= block) {
-      take_turn();
-      colofast::multiply(product, smaller(rows, block), columns);
-      if (rows > block) product.a += block * product.a_row, product.c += block * product.c_row;
-    }
-    if (rows > 0) colofast::multiply(product, rows, columns);
-  }
-
-  // How many turns the products of a panel of queries take, for one row of each.
-  static int64_t turns(int64_t length, int64_t rows) {
-    return ceil_div(length, kPanel) * ceil_div(rows, block_rows(length));
-  }
-
- private:
-  static constexpr int kMaxTensors = 10;
-  const float* rows_[kMaxTensors * kKeys];
-  int64_t asked_ = 0, count_ = 0, each_turn_ = 0, dim_ = 0;
-};
+// How many turns the products of a sequence's panels of queries take, for `rows` rows of each.
+inline int64_t turns_of(int64_t length, int64_t rows) {
+  return ceil_div(length, kPanel) * ceil_div(rows, block_rows(length));
+}
 
 INLINE float* floats(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 

@@ -1,7 +1,7 @@
 // Transformed weights, laid out for the products.
 #pragma once
 
-#include "product.h"
+#include "lookahead.h"
 #include "winograd.h"
 
 namespace colofast {
@@ -41,22 +41,36 @@ struct Filters {
     });
   }
 
+  // Names the weights that `pack` will read, if they are contiguous or channels-last.
+  void look_at(Lookahead& ahead, const View<4>& weight) const {
+    const auto& stride = weight.stride;
+    const float* corner = weight.at(outputs.start, inputs.start);
+    if (stride[1] == kTaps) {
+      ahead.restart(inputs.size * kTaps);
+      return ahead.add(corner, stride[0], outputs.size);
+    }
+    ahead.restart(inputs.size);
+    for (int tap = 0; stride[1] == 1 && tap < kTaps; ++tap)
+      ahead.add(corner + offset(weight, tap), stride[0], outputs.size);
+  }
+
  private:
+  static int64_t offset(const View<4>& weight, int tap) {
+    return tap / X::filter.columns * weight.stride[2] + tap % X::filter.columns * weight.stride[3];
+  }
+
   static constexpr int64_t kInputsAtOnce = kTaps == 1 ? 128 : 32;
 
   // One vector of outputs for each (input, tap).
   static void gather(const View<4>& weight, Range inputs, Range outputs, Vec* target) {
     const auto& stride = weight.stride;
     const float* corner = weight.at(outputs.start, inputs.start);
-    const auto offset = [&](int tap) {
-      return tap / X::filter.columns * stride[2] + tap % X::filter.columns * stride[3];
-    };
     bool is_contiguous = stride[1] == kTaps;
-    for (int tap = 0; tap < kTaps; ++tap) is_contiguous &= offset(tap) == tap;
+    for (int tap = 0; tap < kTaps; ++tap) is_contiguous &= offset(weight, tap) == tap;
     if (is_contiguous) return load_columns(corner, stride[0], outputs.size, inputs.size * kTaps, target);
 
     for (int tap = 0; tap < kTaps; ++tap) {
-      const float* source = corner + offset(tap);
+      const float* source = corner + offset(weight, tap);
       if (stride[1] == 1) {  // channels-last
         load_columns(source, stride[0], outputs.size, inputs.size, target + tap, kTaps);
         continue;

@@ -66,7 +66,13 @@ class Convolution {
       const int64_t first = outputs.start / kBlockOutputs * plan_.inputs.count();
       for (int64_t index = first; index < first + plan_.inputs.count(); ++index) {
         const Block block = plan_.block(plan_.packed ? plan_.packed + index * plan_.block_size() : filters_, index);
-        if (!plan_.packed) block.pack(job_.weight);
+        if (!plan_.packed) {
+          block.pack(job_.weight);
+          if (index + 1 < plan_.blocks()) {
+            plan_.block(nullptr, index + 1).look_at(ahead_, job_.weight);
+            ahead_.spread_over(kPoints * ceil_div(outputs.size, kPanel) * ceil_div(tiles.size, kBlockRows));
+          }
+        }
         multiply_points(block, tiles.size);
       }
       finish(tiles, outputs);
@@ -76,14 +82,14 @@ class Convolution {
  private:
   static constexpr int64_t kProductStride = spread(kPoints * kBlockOutputs);
 
-  void multiply_points(const Block& block, int64_t tiles) const {
+  void multiply_points(const Block& block, int64_t tiles) {
     for (int point = 0; point < kPoints; ++point) {
       for_pieces({0, block.outputs.size}, kPanel, [&](Range columns, int64_t index) {
         const float* panel = block.panel(point, index);
-        multiply({points_.at(point) + block.inputs.start, points_.tile_stride, 1, panel, kPanel,
-                  products_ + point * kBlockOutputs + columns.start, kProductStride, block.inputs.size,
-                  block.inputs.start > 0, plan_.packed ? panel + block.inputs.size * kPanel : nullptr},
-                 tiles, columns.size);
+        ahead_.multiply({points_.at(point) + block.inputs.start, points_.tile_stride, 1, panel, kPanel,
+                         products_ + point * kBlockOutputs + columns.start, kProductStride, block.inputs.size,
+                         block.inputs.start > 0, plan_.packed ? panel + block.inputs.size * kPanel : nullptr},
+                        tiles, columns.size);
       });
     }
   }
@@ -124,6 +130,7 @@ class Convolution {
   Points points_;
   Buffer<float> filters_;
   Buffer<float> products_;  // (tile, point, output)
+  Lookahead ahead_;
 };
 
 }  // namespace

@@ -74,7 +74,7 @@ def test_other_dtypes_take_the_reference():
 
 
 def test_an_export_holds_torchs_operators_and_any_batch(monkeypatch):
-    monkeypatch.setitem(ops.linear.__globals__, "HAS_SLOW_MKL", True)
+    monkeypatch.setattr("colofast.ops.native.IS_AMD", True)
 
     class Block(torch.nn.Module):
         def __init__(self):

@@ -82,3 +82,8 @@ def test_real_sizes(device, dtype, width):
     checks.check_against_reference(geglu_mlp, inputs, plain=plain)
     check_without_gradients(inputs)
     checks.check_graph_replay(lambda x: geglu_mlp(x, *inputs[1:]), inputs[:1])
+
+
+def test_many_rows_go_in_blocks_on_a_cpu(monkeypatch):
+    monkeypatch.setitem(geglu_mlp.__globals__, "BLOCK_VALUES", 1000)
+    check_without_gradients(make((3, 17), "cpu"), "auto")

@@ -10,6 +10,7 @@ from diffusers import AutoencoderKL, VQModel
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.autoencoders.vae import Decoder
+from diffusers.models.downsampling import Downsample2D
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,6 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import colofast
 from bench.rivals.autoencoder import random_vae
 from colofast.patching import autoencoder_rewrites as rewrites
+from colofast.patching.autoencoder_blocks import run_downsample
+from colofast.patching.pending import Pending
 from tests import checks
 
 
@@ -289,3 +292,10 @@ def test_26_frames_at_once_pass_int32(device):
     latents = torch.randn(26, 4, 64, 80, device=device, dtype=torch.float16)
     with torch.no_grad():
         assert checks.relative_error(vae.decode(latents).sample[-1:], vae.decode(latents[-1:]).sample) < 1e-2
+
+
+@given(st.integers(2, 9), st.integers(2, 9), st.sampled_from([0, 1]))
+def test_downsampling_gives_diffusers_values_at_any_size(height, width, padding):
+    layer, x = Downsample2D(24, use_conv=True, padding=padding), torch.randn(1, 24, height, width)
+    found = run_downsample(layer, Pending(x.contiguous(memory_format=torch.channels_last))).total()
+    torch.testing.assert_close(found, layer(x), atol=2e-5, rtol=0)

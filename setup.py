@@ -1,4 +1,4 @@
-"""Builds `colofast._C` with CMake and Ninja. Everything else about the package is in pyproject.toml."""
+"""Finds the packages, and builds `colofast._C` with CMake and Ninja. The rest is in pyproject.toml."""
 
 import shutil
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -31,5 +31,11 @@ class CMakeBuild(build_ext):
         shutil.copy(build / target.name, target)
 
 
-# Optional: setuptools turns its CompileError into a warning, and the install goes on.
-setup(ext_modules=[Extension("colofast._C", sources=[], optional=True)], cmdclass={"build_ext": CMakeBuild})
+setup(
+    # kernels/ has no __init__.py: with one, diffusers takes it for Hugging Face's `kernels` when run from a checkout.
+    package_dir={"colofast": "colofast", "colofast.kernels": "kernels"},
+    packages=sorted({*find_namespace_packages(include=["colofast*"]), "colofast.kernels", "colofast.kernels.configs"}),
+    # Optional: setuptools turns its CompileError into a warning, and the install goes on.
+    ext_modules=[Extension("colofast._C", sources=[], optional=True)],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -8,9 +8,10 @@ import torch
 
 import colofast
 from colofast.kernels import launch
-from colofast.models.endogen import EndoGen, rope_table
-from colofast.models.endogen_config import EndoGenConfig
+from colofast.models.endogen.model import EndoGen
+from colofast.models.endogen.transformer import rope_table
 from colofast.ops.decode_layer import LayerWeights, decode_layer_, decode_logits
+from colofast.specs.endogen import EndoGenConfig
 
 ROUTES = {"matvec": 0, "tensor_cores": 1, "cublas": 2}
 

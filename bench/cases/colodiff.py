@@ -18,7 +18,7 @@ from bench.rivals.colodiff import PlainColoDiff, dpm_solver, graphed, windows
 from bench.rivals.weights import sharing_weights
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.pipelines import ColoDiffPipeline
-from colofast.pipelines.colodiff_windows import count_context_frames
+from colofast.pipelines.colodiff.windows import count_context_frames
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
 
 PROVIDERS = ("colofast", "eager", "compiled")

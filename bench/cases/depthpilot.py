@@ -16,11 +16,11 @@ from bench.rivals.weights import sharing_weights
 from colofast.data.depth import normalise_depth
 from colofast.models import DepthPilot, DepthPilotConfig
 from colofast.models.codec import with_channels_last
-from colofast.models.depthpilot import added_time_ids
-from colofast.models.image_encoder import ImageEncoder
-from colofast.models.temporal_codec import TemporalCodec
+from colofast.models.depthpilot.image_encoder import ImageEncoder
+from colofast.models.depthpilot.model import added_time_ids
+from colofast.models.depthpilot.temporal_codec import TemporalCodec
 from colofast.pipelines import DepthPilotPipeline
-from colofast.training.depthpilot_objective import denoising_loss
+from colofast.training.depthpilot.objective import denoising_loss
 
 PROVIDERS = ("colofast", "eager", "compiled")
 FPS, GUIDANCE = 7, 3.0

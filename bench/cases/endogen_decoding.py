@@ -10,10 +10,10 @@ from torch import Tensor
 
 from bench.registry import Call, Providers, Scale, Sweep, Workload, grid
 from bench.rivals.endogen_decoder import compiled_decoder, eager_decoder
-from colofast.models.endogen import EndoGen
-from colofast.models.endogen_config import EndoGenConfig
-from colofast.models.endogen_decoding import Decoder, empty_cache
+from colofast.models.endogen.decoding import Decoder, empty_cache
+from colofast.models.endogen.model import EndoGen
 from colofast.ops.sample_tokens import TokenSampling, noise_size, race_noise_, sample_tokens
+from colofast.specs.endogen import EndoGenConfig
 
 # scale -> preset, grid size, vocabulary and top-k, for `endogen_b1` and for `endogen_b64`
 SETTINGS: dict[Scale, list[tuple[str, int, int, int]]] = {

@@ -11,10 +11,10 @@ from torch import Tensor
 from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
 from bench.rivals.endogen_decoder import rotate
 from colofast import ops
-from colofast.models.endogen import rope_table
-from colofast.models.endogen_config import HEAD_DIM
+from colofast.models.endogen.transformer import rope_table
 from colofast.ops.linear_cross_entropy import linear_cross_entropy_ref
 from colofast.ops.swiglu_mlp import swiglu_mlp_ref
+from colofast.specs.endogen import HEAD_DIM
 
 
 class Size(NamedTuple):

@@ -10,8 +10,8 @@ from bench.registry import Call, Providers, Scale, Workload, op_call
 from bench.rivals.tokenizer import plain_decode, plain_encode
 from bench.rivals.weights import sharing_weights
 from colofast.models.codec import with_channels_last
-from colofast.models.tokenizer import VQTokenizer
-from colofast.models.tokenizer_config import VQTokenizerConfig
+from colofast.models.tokenizer.model import VQTokenizer
+from colofast.specs.tokenizer import VQTokenizerConfig
 
 SETTINGS: dict[Scale, tuple[str, int, int]] = {"cpu": ("VQ-16", 2, 256), "small": ("tiny", 2, 32)}  # preset, F, side
 # Rounding may settle a near tie the other way. This lets 2% of the tokens differ; unrelated tokens are 0.7 apart.

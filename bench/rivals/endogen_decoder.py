@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.rivals.colodiff import graphed
 from bench.rivals.weights import as_weights
-from colofast.models.endogen import EndoGen
+from colofast.models.endogen.model import EndoGen
 
 Weights = tuple[Tensor, ...]
 

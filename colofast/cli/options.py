@@ -1,45 +1,91 @@
-"""Options that several commands share, and the parsing of their values."""
+"""Commands' parameters, made from the declared options, and the parsing of their values."""
 
+import functools
+import inspect
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from colofast.options.declaring import Option
+from colofast.options.training import DTYPE_NAMES, Precision
+from colofast.specs import SPECS
 
 if TYPE_CHECKING:
     import torch
 
-Precision = Literal["fp32", "bf16", "fp16"]
-ColoDiffSampler = Literal["dpm++", "ddim", "ancestral"]
+    from colofast.pipelines import Pipeline
+
+Command = Callable[..., None]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU where there is one]")]
-Fp8 = Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")]
+# Those of a command that runs a model.
+ModelName = Annotated[
+    str, typer.Option("--model", "-m", help="A run, a model folder, a Hub id, a checkpoint file or a built-in name.")
+]
 Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALUE; repeat it for each attribute.")]
-# How `prepare` and `train` read recordings.
-Crop = Annotated[
-    str | None, typer.Option(help="auto: the field of view; none: the centre; or WxH+LEFT+TOP. [default: auto]")
-]
-Clean = Annotated[bool | None, typer.Option(help="Crop, deinterlace, screen, and split at cuts. [default: clean]")]
-Screen = Annotated[
-    Literal["all", "text", "outside", "none"] | None,
-    typer.Option(help="Leave out frames with text, frames from outside the body, or both. [default: all]"),
-]
-Patient = Annotated[
-    str | None, typer.Option(help="The patient's column, folder for each first folder, or none. [default: found]")
-]
-LabelTable = Annotated[Path | None, typer.Option(help="A label table, CSV or .xlsx. [default: the one in the folder]")]
-Layout = Annotated[
-    Literal["auto", "plain"] | None, typer.Option(help="plain recognises no public dataset's layout. [default: auto]")
-]
-AttributeNames = Annotated[
-    str | None, typer.Option(help="The only columns that are classes, such as finding,modality.")
-]
-NumHeads = Annotated[
-    int | None, typer.Option(min=1, help="Attention heads of a Latte or Endora file whose width is not a standard one.")
-]
+Size = Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. [default: as trained]")]
+RunPrecision = Annotated[Precision | None, typer.Option(help="[default: half on a GPU, fp32 on a CPU]")]
+Fp8 = Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")]
+
+
+def output(description: str) -> Any:
+    return typer.Option("--output", "-o", help=description)
+
+
+def shown_default(option: Option) -> str:
+    default = option.default if option.shown is None else option.shown
+    if isinstance(default, bool):
+        return "yes" if default else "no"
+    return "" if default is None else f"{default:g}" if isinstance(default, float) else str(default)
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    """It is None unless given, so that a resumed run keeps its own value. The help shows the real default."""
+    name, kind = ("size", str) if option.name == "height" else (option.name, option.kinds[0])
+    text = f"{option.help} [default: {shown}]" if (shown := shown_default(option)) else option.help
+    annotation = Annotated[kind | None, typer.Option(help=text)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_options(function: Command, options: Iterable[Option]) -> Command:
+    """A command with the parameters of `function`, and `options` for its `**` one, which gets those that are given."""
+    *own, _ = inspect.signature(function).parameters.values()
+    own = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+    required = sum(parameter.default is parameter.empty for parameter in own)
+    added = {parameter.name: parameter for parameter in (_parameter(each) for each in options if each.help)}
+
+    @functools.wraps(function)
+    def command(**values: Any) -> None:
+        given = {name: value for name, value in values.items() if value is not None or name not in added}
+        if "size" in given.keys() & added.keys():
+            given["height"], given["width"] = parse_size(given.pop("size"))
+        function(**given)
+
+    parameters = [*own[:required], *added.values(), *own[required:]]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def part_options() -> dict[str, Option]:
+    """One for each frozen part of any model."""
+    titles = {name: title for spec in SPECS.values() for name, title in spec.part_options.items()}
+    return {name: Option(name, str, None, f"Stands in for the recorded {title}.") for name, title in titles.items()}
+
+
+def taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Takes those of `names` that are there out of `options`."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def load_pipeline(model: str, device: str | None, precision: Precision | None, fp8: bool, **parts: str) -> "Pipeline":
+    from colofast.pipelines import load
+
+    return load(model, parse_device(device), parse_precision(precision), fp8=fp8, **parts)
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -63,9 +109,9 @@ def parse_device(name: str | None) -> "torch.device | None":
 
 
 def parse_precision(name: Precision | None) -> "torch.dtype | None":
-    from colofast.training.settings import PRECISIONS
+    import torch
 
-    return PRECISIONS[name] if name else None
+    return getattr(torch, DTYPE_NAMES[name]) if name else None
 
 
 def parse_labels(texts: Sequence[str], attributes: Mapping[str, Sequence[str]]) -> dict[str, str]:

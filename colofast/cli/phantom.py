@@ -27,10 +27,10 @@ def phantom(
 
     from colofast.data.phantom import write_phantom
     from colofast.outputs import check_writable
-    from colofast.progress import counting
+    from colofast.progress import progress_bar
 
     check_writable(output)
     where = parse_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    with counting("Rendering", clips, not quiet) as step:
+    with progress_bar("Rendering", clips, show=not quiet) as step:
         write_phantom(output, clips, frames=frames, height=height, width=width, seed=seed, device=where, on_clip=step)
     say(f"Wrote {clips} phantom clips to {output}")

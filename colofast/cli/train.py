@@ -1,11 +1,41 @@
-"""`colofast train <model>`. Each model's command has a file of its own."""
+"""`colofast train MODEL`: a command for each spec."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from colofast.cli import train_colodiff, train_depthpilot, train_endogen
+from colofast.cli.options import Command, Device, Quiet, output, parse_device, with_options
+from colofast.options.declaring import options_of
+from colofast.options.training import Recipe
+from colofast.specs import ModelSpec
 
-app = typer.Typer(help="Train a model on a folder of clips.", no_args_is_help=True, rich_markup_mode=None)
-app.command()(train_colodiff.colodiff)
-app.command()(train_depthpilot.depthpilot)
-app.command()(train_endogen.endogen)
-app.command()(train_endogen.tokenizer)
+logger = logging.getLogger(__name__)
+
+
+def train_command(spec: ModelSpec) -> Command:
+    def train(
+        data: Annotated[Path, typer.Argument(help="Class folders of videos or frame folders, or a dataset.")],
+        run: Annotated[Path, output("The run's folder.")],
+        config: Annotated[str | None, typer.Option(help="A TOML file of options, or a paper's: colodiff...")] = None,
+        cache: Annotated[
+            Path | None, typer.Option(help="For encoded clips. [default: ~/.cache/colofast/latents]")
+        ] = None,
+        device: Device = None,
+        resume: Annotated[bool, typer.Option("--resume", help="Continue from the last whole checkpoint.")] = False,
+        overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")] = False,
+        quiet: Quiet = False,
+        **options: Any,
+    ) -> None:
+        if os.environ.get("RANK", "0") != "0":  # under a launcher, the first process speaks for all
+            logging.getLogger("colofast").setLevel(logging.WARNING)
+        options |= {"config": config, "cache": cache, "resume": resume, "overwrite": overwrite, "progress": not quiet}
+        state = spec.get("train")(data, run, device=parse_device(device), **options)
+        logger.info("Saved %s at step %d; last loss %.4f", run, state.step, state.log[-1]["loss"])
+
+    def is_shared(name: str) -> bool:
+        return name in options_of(Recipe) and name not in ("preset", "init")
+
+    return with_options(train, sorted(options_of(spec.options).values(), key=lambda each: is_shared(each.name)))

@@ -17,7 +17,7 @@ from colofast.data.field_of_view import Box
 from colofast.data.framing import FramedClip, Framing
 from colofast.data.labels import Span
 from colofast.data.reading import UnusableClip, folder_images, is_video, numbered_frames, open_video, upright_pixels
-from colofast.progress import counting
+from colofast.progress import progress_bar
 from colofast.workers import map_in_threads
 
 NO_PROOF = (
@@ -101,7 +101,7 @@ class CopyFinder:
             return None if is_empty else self._match(video, nearest), bool(damaged)
 
         matches, unchecked = [], []
-        with counting("Looking for copies", len(videos), self._progress) as step:
+        with progress_bar("Looking for copies", len(videos), show=self._progress) as step:
             for video, (match, is_damaged) in zip(videos, map_in_threads(find, videos), strict=True):
                 matches += [match] if match else []
                 unchecked += [video] * is_damaged
@@ -122,7 +122,7 @@ class CopyFinder:
                 for box in _views(path, self._framing)
             ]
 
-        with counting("Indexing real clips", len(self._recordings), self._progress) as step:
+        with progress_bar("Indexing real clips", len(self._recordings), show=self._progress) as step:
             for number, views in enumerate(map_in_threads(views_of, self._recordings)):
                 clip = self._recordings[number]
                 if clip.video in controls:

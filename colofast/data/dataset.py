@@ -27,9 +27,9 @@ from colofast.data.reading import (
 from colofast.data.stills import are_unrelated
 from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, check_fps
 from colofast.files import read_versioned_json, staged, write_versioned_json
+from colofast.options.reading import DEFAULT_FPS
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-dataset", 1
-DEFAULT_FPS = 8.0
 
 
 @dataclass(frozen=True)

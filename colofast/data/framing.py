@@ -1,7 +1,6 @@
 """From a recording to the frames that a model sees. `prepare` and `train` both read clips through this."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,22 +24,13 @@ from colofast.data.reading import (
     upright_pixels,
 )
 from colofast.data.scenes import cuts_by_name, with_cuts
-from colofast.data.screening import RUN_FRAMES, SCREENS, Dropped, note_dropped, screen_run
+from colofast.data.screening import RUN_FRAMES, Dropped, note_dropped, screen_run
 from colofast.data.survey import is_synthetic, remembered_survey, survey
+from colofast.options.reading import MANUAL_CROP
 
 _LEAST_SCENE = 32  # pixels; a smaller picture has too little detail to follow
 Item = TypeVar("Item", bound=tuple)
 _LEAST_VIEW, _MOST_VIEW = 256, 400  # frames are screened with about as many pixels as squares of these sides have
-_MANUAL_CROP = re.compile(r"([1-9]\d*)x([1-9]\d*)\+(\d+)\+(\d+)")
-
-
-def check_framing(crop: str, clean: bool, screen: str | None) -> None:
-    if screen not in (None, *SCREENS):
-        raise ValueError(f"unknown screen {screen!r}; use {', '.join(SCREENS)}")
-    if crop != "auto" and not clean:
-        raise ValueError("--no-clean takes the centre of every frame; leave out --crop")
-    if crop not in ("auto", "none") and not _MANUAL_CROP.fullmatch(crop):
-        raise ValueError(f"cannot read the crop {crop!r}; use auto, none, or WIDTHxHEIGHT+LEFT+TOP like 480x480+200+48")
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,7 @@ class Framing:
     clean: bool = True  # crop, deinterlace and skip blank frames; without it, the centre of every frame is taken
     crop: str = "auto"  # the field of view, "none" for the centre, or "WIDTHxHEIGHT+LEFT+TOP"
     # Prepared clips are named by a hash of the repr, and these two are added to it apart.
-    screen: str = field(default="none", repr=False)  # which frames are left out; one of SCREENS
+    screen: str = field(default="none", repr=False)  # which frames are left out; see `ReadingOptions.screen`
     scenes: bool = field(default=False, repr=False)  # look for cuts
 
 
@@ -120,7 +110,7 @@ class FramedClip:
         if crop == "auto":
             self.box = find_field_of_view(np.stack(found.samples), self._aspect)
             return
-        if manual := _MANUAL_CROP.fullmatch(crop):
+        if manual := MANUAL_CROP.fullmatch(crop):
             width, height, left, top = map(int, manual.groups())
             self.box = Box(*np.divide([left, top, left + width, top + height], self.size * 2).tolist())
             if max(self.box) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from colofast.data.columns import settle_columns
 from colofast.data.companions import pair_companions
@@ -26,8 +26,9 @@ from colofast.data.spans import with_spans
 from colofast.data.stills import with_stills
 from colofast.data.survey import is_generated
 from colofast.data.tables import TABLE_SUFFIXES
+from colofast.options.reading import Layout
 
-LAYOUTS = ("auto", "plain")  # plain is class folders or a label table, and nothing else
+LAYOUTS = get_args(Layout)
 
 
 @dataclass(frozen=True)

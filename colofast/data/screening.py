@@ -8,7 +8,6 @@ import numpy as np
 from colofast.data.outside import are_outside
 from colofast.data.text import have_text
 
-SCREENS = ("all", "text", "outside", "none")  # what is looked for
 RUN_FRAMES = 32  # judged together
 REASONS = {
     "outside": "it looks like a scene outside the body",

@@ -7,13 +7,13 @@ from colofast.evaluation.report import write_report
 from colofast.evaluation.results import Evaluation
 from colofast.evaluation.run import evaluate
 from colofast.evaluation.segmenter import UNet, train_segmenter
-from colofast.evaluation.settings import Settings
+from colofast.options.evaluation import EvaluationOptions
 
 __all__ = [
     "Classifier",
     "CopyCheck",
     "Evaluation",
-    "Settings",
+    "EvaluationOptions",
     "UNet",
     "check_copies",
     "evaluate",

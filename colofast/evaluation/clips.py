@@ -17,7 +17,7 @@ PAPERS_FRAMES = 16
 
 
 @dataclass(frozen=True)
-class Clips:
+class ClipSet:
     """Some of a dataset's clips. Indexing decodes the start of one, as uint8 (*shape, 3)."""
 
     dataset: Dataset
@@ -51,14 +51,14 @@ class Clips:
                 items = islice(framed.annotated(framed.frames(), read_masks(path), path), self.frames)
                 yield np.stack([np.dstack([frame, mask]) for _, frame, mask in items])
 
-    def where(self, keep: Callable[[Clip], object]) -> "Clips":
+    def where(self, keep: Callable[[Clip], object]) -> "ClipSet":
         return replace(self, rows=[row for row in self.rows if keep(row)])
 
-    def among(self, rows: Iterable[Clip]) -> "Clips":
+    def among(self, rows: Iterable[Clip]) -> "ClipSet":
         names = {row.name for row in rows}
         return self.where(lambda row: row.name in names)
 
-    def shrunk(self, longest_side: int) -> "Clips":
+    def shrunk(self, longest_side: int) -> "ClipSet":
         scale = min(1.0, longest_side / max(self.shape[1:]))
         height, width = (max(1, round(side * scale)) for side in self.shape[1:])
         return replace(self, framing=replace(self.framing, height=height, width=width))

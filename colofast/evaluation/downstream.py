@@ -13,11 +13,11 @@ from colofast.data import Clip, Dataset, attributes_of
 from colofast.data.labels import name_some
 from colofast.data.provenance import Seen
 from colofast.evaluation.classifier import train_classifier
-from colofast.evaluation.clips import Clips, stored
+from colofast.evaluation.clips import ClipSet, stored
 from colofast.evaluation.metrics import classification_scores, overlap_scores
 from colofast.evaluation.segmenter import train_segmenter
-from colofast.evaluation.settings import PRESETS, Settings
-from colofast.progress import counting
+from colofast.options.evaluation import PRESETS, EvaluationOptions
+from colofast.progress import progress_bar
 
 _Figures = dict[tuple[str, str], float]  # by task and metric
 _Trial = Callable[[bool, int, Callable[[], None]], _Figures]  # with synthetic or not, the seed, and `on_step`
@@ -80,10 +80,10 @@ def check_unseen(synthetic: Dataset, seen: Seen, test: Sequence[Clip], *, trust:
 class Downstream:
     """Both arms of a test get the same first weights, steps and batch size for a seed."""
 
-    training: Clips
-    synthetic: Clips
-    test: Clips
-    settings: Settings
+    training: ClipSet
+    synthetic: ClipSet
+    test: ClipSet
+    settings: EvaluationOptions
     device: torch.device
     progress: bool = False
 
@@ -172,12 +172,12 @@ class Downstream:
     def _steps(self) -> int:
         return self.settings.steps or PRESETS[self.settings.preset].steps
 
-    def _shrunk(self, clips: Clips) -> Clips:
+    def _shrunk(self, clips: ClipSet) -> ClipSet:
         return clips.shrunk(PRESETS[self.settings.preset].longest_side)
 
-    def _experiment(self, network: str, trial: _Trial, real: Clips, synthetic: Clips, test: Clips) -> Experiment:
+    def _experiment(self, network: str, trial: _Trial, real: ClipSet, synthetic: ClipSet, test: ClipSet) -> Experiment:
         seeds = range(self.settings.seed, self.settings.seed + self.settings.seeds)
-        with counting(f"Training the {network}", 2 * len(seeds) * self._steps, self.progress) as step:
+        with progress_bar(f"Training the {network}", 2 * len(seeds) * self._steps, show=self.progress) as step:
             without, with_synthetic = ([trial(arm, seed, step) for seed in seeds] for arm in (False, True))
         comparisons = []
         for key in without[0]:
@@ -188,5 +188,5 @@ class Downstream:
         return Experiment(network, self._steps, *real.shape[1:], *counts, comparisons)
 
 
-def _with_masks(clips: Clips) -> Clips:
+def _with_masks(clips: ClipSet) -> ClipSet:
     return clips.where(lambda row: clips.dataset.annotation(row, "masks"))

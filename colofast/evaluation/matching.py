@@ -10,26 +10,26 @@ from colofast.data import Dataset, attributes_of, read_frames
 from colofast.data.framing import Framing
 from colofast.data.labels import name_some
 from colofast.data.reading import UnusableClip
-from colofast.evaluation.clips import PAPERS_FRAMES, Clips
+from colofast.evaluation.clips import PAPERS_FRAMES, ClipSet
 from colofast.evaluation.naming import Note
-from colofast.evaluation.settings import Settings
-from colofast.progress import counting
+from colofast.options.evaluation import EvaluationOptions
+from colofast.progress import progress_bar
 
 _SIZE_SAMPLES = 25
 
 
 def matching_clips(
-    real: Dataset, synthetic: Dataset, settings: Settings, notes: list[str], progress: bool = False
-) -> tuple[Clips, Clips]:
+    real: Dataset, synthetic: Dataset, settings: EvaluationOptions, notes: list[str], progress: bool = False
+) -> tuple[ClipSet, ClipSet]:
     """By default at the synthetic clips' size, and at a length that half of each set reaches. Adds to `notes`."""
     size = (settings.height, settings.width) if settings.height and settings.width else _usual_size(synthetic)
     most = settings.frames or PAPERS_FRAMES
     framing = real.framing(*size, settings.frame_interval, settings.clean, settings.crop, settings.screen)
     sets = {
-        "real": Clips(real, real.clips, most, framing),
-        "synthetic": Clips(synthetic, synthetic.clips, most, Framing(*size, clean=False)),
+        "real": ClipSet(real, real.clips, most, framing),
+        "synthetic": ClipSet(synthetic, synthetic.clips, most, Framing(*size, clean=False)),
     }
-    with counting("Measuring clips", len(real.clips) + len(synthetic.clips), progress) as step:
+    with progress_bar("Measuring clips", len(real.clips) + len(synthetic.clips), show=progress) as step:
         lengths = {kind: _lengths(clips, notes, step) for kind, clips in sets.items()}
     frames = settings.frames or min(statistics.median_high(found.values()) for found in lengths.values())
 
@@ -60,7 +60,7 @@ def _usual_size(dataset: Dataset) -> tuple[int, int]:
     return statistics.mode(sizes)
 
 
-def _lengths(clips: Clips, notes: list[str], step: Callable[[], None]) -> dict[str, int]:
+def _lengths(clips: ClipSet, notes: list[str], step: Callable[[], None]) -> dict[str, int]:
     """Of the clips that can be read, counted no further than `clips.frames`."""
     lengths = {}
     for index, row in enumerate(clips.rows):

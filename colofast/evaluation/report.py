@@ -14,7 +14,7 @@ from PIL import Image
 
 from colofast.data import SYNTHETIC_NOTICE, Dataset, read_frames
 from colofast.data.reading import visible_entries
-from colofast.evaluation.clips import Clips
+from colofast.evaluation.clips import ClipSet
 from colofast.evaluation.results import Evaluation
 from colofast.files import check_free, staged, write_versioned_json
 from colofast.outputs import check_writable
@@ -71,7 +71,7 @@ def _histogram(distances: Iterable[float]) -> list[float]:
     return (counts / max(counts.sum(), 1)).tolist()
 
 
-def _gallery(clips: Clips) -> Iterator[dict[str, Any]]:
+def _gallery(clips: ClipSet) -> Iterator[dict[str, Any]]:
     """The first clips of each class in turn, so that none is picked for its looks."""
     by_class = defaultdict(list)
     for index, row in enumerate(clips.rows):

@@ -6,18 +6,18 @@ from typing import Any
 
 from colofast import __version__
 from colofast.copying import NO_PROOF, CopyCheck, Match
-from colofast.evaluation.clips import Clips
+from colofast.evaluation.clips import ClipSet
 from colofast.evaluation.downstream import Experiment
 from colofast.evaluation.naming import Naming
 from colofast.evaluation.scores import Score
-from colofast.evaluation.settings import Settings
+from colofast.options.evaluation import EvaluationOptions
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    real: Clips
-    synthetic: Clips
-    settings: Settings
+    real: ClipSet
+    synthetic: ClipSet
+    settings: EvaluationOptions
     scores: list[Score]
     copies: CopyCheck | None
     experiments: list[Experiment]
@@ -49,7 +49,7 @@ class Evaluation:
         }
 
 
-def _summary(clips: Clips, name: str) -> dict[str, Any]:
+def _summary(clips: ClipSet, name: str) -> dict[str, Any]:
     dataset = clips.dataset
     return {"name": name, "clips": len(dataset.clips), "scored": len(clips), "fps": dataset.fps}
 

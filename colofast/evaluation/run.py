@@ -21,8 +21,8 @@ from colofast.evaluation.naming import Note
 from colofast.evaluation.report import check_output, write_report
 from colofast.evaluation.results import Evaluation
 from colofast.evaluation.scores import score_clips
-from colofast.evaluation.settings import Settings
 from colofast.evaluation.small_networks import small_network
+from colofast.options.evaluation import EvaluationOptions
 
 
 def evaluate(
@@ -37,17 +37,16 @@ def evaluate(
 ) -> Evaluation:
     """Judges the clips under `synthetic` by those under `real`, and writes report.html and report.json in `output`.
 
-    `options` are the fields of `Settings`, over those that the generator's run read its data with.
+    `options` are the fields of `EvaluationOptions`, over those that the generator's run read its data with.
     What can be refused is refused before any network is trained or run.
     """
-    settings, notes = Settings(**options), list[str]()
+    settings, notes = EvaluationOptions(**options), list[str]()
     if output is not None:
         check_output(output, overwrite)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     synthetic_set = open_listed(synthetic, Reading(patient=NO_PATIENT), list_recordings)
-    settings = Settings(**_recorded_options(real, synthetic_set, options) | options)
-    reading = {name: getattr(settings, name) for name in ("labels", "layout", "attributes", "patient", "stills")}
-    real_set = open_dataset(real, **reading)
+    settings = EvaluationOptions(**_recorded_options(real, synthetic_set, options) | options)
+    real_set = open_dataset(real, **settings.for_opening(), stills=settings.stills)
     if "generator" in real_set.description and "generator" not in synthetic_set.description:
         raise ValueError(f"{real} was generated and {synthetic} was not; give the real clips first")
     seen = groups_seen_by_generator(synthetic_set.root, real_set)
@@ -94,7 +93,7 @@ def _recorded_options(real: str | Path, synthetic: Dataset, given: Mapping[str, 
         raise ValueError(
             f"the generator was trained with --{missing[0]}, which a shared dataset does not hold; give it"
         )
-    return {name: value for name, value in recorded.items() if name in Settings.__dataclass_fields__}
+    return {name: value for name, value in recorded.items() if name in EvaluationOptions.__dataclass_fields__}
 
 
 def _split(real: Dataset, holdout: float | None, seen: Seen | None) -> tuple[list[Clip], list[Clip]]:
@@ -110,7 +109,7 @@ def _split(real: Dataset, holdout: float | None, seen: Seen | None) -> tuple[lis
     return training, held_out
 
 
-def _pretrained_networks(settings: Settings, device: torch.device) -> Iterator[networks.Network]:
+def _pretrained_networks(settings: EvaluationOptions, device: torch.device) -> Iterator[networks.Network]:
     if settings.frame_network == "inception":
         yield networks.inception(device)
     elif settings.frame_network not in ("small", "none"):

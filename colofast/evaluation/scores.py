@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.data import Clip, attributes_of
-from colofast.evaluation.clips import Clips
+from colofast.evaluation.clips import ClipSet
 from colofast.evaluation.metrics import IS_SPLITS, frechet_distance, inception_score
 from colofast.evaluation.networks import Network
-from colofast.progress import counting
+from colofast.progress import progress_bar
 
 FEWEST_CLIPS = 4
 MOST_PAIRS = 256
@@ -79,7 +79,7 @@ def halves(rows: Sequence[Clip], seed: int = 0) -> tuple[list[int], list[int]]:
 
 @torch.no_grad()
 def score_clips(
-    real: Clips, synthetic: Clips, networks: Sequence[Network], *, seed: int = 0, progress: bool = False
+    real: ClipSet, synthetic: ClipSet, networks: Sequence[Network], *, seed: int = 0, progress: bool = False
 ) -> list[Score]:
     """Every score that `networks` give. Only features are kept in memory."""
     if not networks:
@@ -89,7 +89,7 @@ def score_clips(
         return real[number] if number < len(real) else synthetic[number - len(real)]
 
     embedded: list[list[tuple[Tensor, Tensor | None]]] = [[] for _ in networks]
-    with counting("Taking features", len(real) + len(synthetic), progress) as step:
+    with progress_bar("Taking features", len(real) + len(synthetic), show=progress) as step:
         for clip in map(read, range(len(real) + len(synthetic))):
             for network, found in zip(networks, embedded, strict=True):
                 features, logits = network.embed(clip)
@@ -104,7 +104,7 @@ def score_clips(
         all_features, all_logits = zip(*found, strict=True)
         jobs += product(_scorers(network, all_features, all_logits, read, seed), subsets)
     scores = []
-    with counting("Scoring", len(jobs), progress) as step:
+    with progress_bar("Scoring", len(jobs), show=progress) as step:
         for scorer, subset in jobs:
             scores.append(scorer(subset))
             step()

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from colofast.data import fit_frame
 from colofast.evaluation.classifier import train_classifier
-from colofast.evaluation.clips import Clips, stored
+from colofast.evaluation.clips import ClipSet, stored
 from colofast.evaluation.learning import Arrays
 from colofast.evaluation.networks import Network, other_network
 from colofast.evaluation.scores import halves
-from colofast.evaluation.settings import PRESETS, Settings
-from colofast.progress import counting
+from colofast.options.evaluation import PRESETS, EvaluationOptions
+from colofast.progress import progress_bar
 
 _PRESET = PRESETS["tiny"]
 _FEWEST_FRAMES = 3  # two frames shuffled are only a clip played backwards
@@ -37,7 +37,7 @@ class _EveryOtherShuffled:
 
 
 def small_network(
-    clips: Clips, settings: Settings, device: torch.device, *, per_frame: bool, progress: bool = False
+    clips: ClipSet, settings: EvaluationOptions, device: torch.device, *, per_frame: bool, progress: bool = False
 ) -> Network:
     """Learns the clips' classes. For video it also learns whether frames are in order, or it could ignore motion.
 
@@ -56,7 +56,7 @@ def small_network(
 
     name = "small ResNet" if per_frame else "small 3D ResNet"
     arrays = (frame[None] for clip in clips for frame in clip) if per_frame else clips
-    with counting(f"Training the {name}", steps, progress) as step, stored(arrays) as store:
+    with progress_bar(f"Training the {name}", steps, show=progress) as step, stored(arrays) as store:
         examples: Arrays = store if per_frame else _EveryOtherShuffled(store, np.random.default_rng(seed))
         variants: Sequence[dict[str, str]] = [{}] * frames if per_frame else [{"order": "kept"}, {"order": "shuffled"}]
         labels = [{"class": value} | variant for value in classes for variant in variants]

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from colofast.specs.colodiff import ColoDiffSampling
+
 # A window cannot be cut short, so the steps stay well below the pipeline's own limit.
 LIMITS = {"seed": (0, 2**32 - 1), "steps": (1, 100), "guidance": (0, 20), "fps": (1, 120)}
 _WHOLE_NUMBERS = ("seed", "steps")
@@ -14,8 +16,8 @@ _WHOLE_NUMBERS = ("seed", "steps")
 class Settings:
     label: Mapping[str, str] = field(default_factory=dict)  # attribute -> value; an omitted attribute is null
     seed: int = 0
-    steps: int = 10
-    guidance: float = 1.0
+    steps: int = ColoDiffSampling.steps
+    guidance: float = ColoDiffSampling.guidance
     fps: float = 30.0  # playback goes no faster, and generation keeps just ahead of it
 
     def __post_init__(self) -> None:

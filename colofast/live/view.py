@@ -19,7 +19,7 @@ from colofast.live.server import serving
 from colofast.live.settings import LIMITS, Settings
 from colofast.live.windows import WindowSource
 from colofast.models.checkpoints import first_line
-from colofast.pipelines import ColoDiffPipeline
+from colofast.pipelines import Pipeline
 from colofast.sampling import DEFAULT_SAMPLER
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class LiveView:
 
     def __init__(
         self,
-        pipe: ColoDiffPipeline,
+        pipe: Pipeline,
         address: Address,
         settings: Settings | None = None,
         *,
@@ -41,7 +41,9 @@ class LiveView:
         window_frames: int | None = None,
         sampler: str = DEFAULT_SAMPLER,
     ) -> None:
-        attributes = pipe.model.config.attributes
+        if not pipe.spec.streams:
+            raise ValueError(f"a {pipe.spec.name} does not stream; `colofast generate` makes its clips")
+        attributes = pipe.model.config.classes
         self._broadcast = Broadcast(settings or Settings(), attributes)
         self._source = WindowSource(pipe, self._broadcast.order, height, width, window_frames, sampler)
         size, dtype = f"{self._source.width}×{self._source.height}", str(pipe.dtype).removeprefix("torch.")

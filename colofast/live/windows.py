@@ -8,8 +8,8 @@ import torch
 
 from colofast.live.broadcast import Order
 from colofast.live.playback import Window
-from colofast.pipelines import ColoDiffPipeline, Stream
-from colofast.pipelines.colodiff_windows import count_context_frames
+from colofast.pipelines import Pipeline, Stream
+from colofast.pipelines.colodiff.windows import count_context_frames
 from colofast.pipelines.decoding import overlaps
 from colofast.sampling import DEFAULT_SAMPLER
 
@@ -23,7 +23,7 @@ class WindowSource:
 
     def __init__(
         self,
-        pipe: ColoDiffPipeline,
+        pipe: Pipeline,
         first: Order,
         height: int | None = None,
         width: int | None = None,

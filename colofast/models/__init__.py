@@ -1,17 +1,17 @@
-"""The generators, their configurations, and their checkpoints."""
+"""The generators, their frozen parts, and their checkpoints."""
 
-from colofast.models.codec import DEFAULT_VAE, FrameCodec, PixelCodec, latent_size
+from colofast.models.base import Model
+from colofast.models.codec import FrameCodec, PixelCodec
 from colofast.models.colodiff import ColoDiff
-from colofast.models.colodiff_config import ColoDiffConfig
-from colofast.models.depthpilot import DepthPilot
-from colofast.models.depthpilot_config import DepthPilotConfig
-from colofast.models.endogen import EndoGen
-from colofast.models.endogen_config import EndoGenConfig
-from colofast.models.tokenizer import VQTokenizer
-from colofast.models.tokenizer_config import VQTokenizerConfig
+from colofast.models.depthpilot.model import DepthPilot
+from colofast.models.endogen.model import EndoGen
+from colofast.models.tokenizer.model import VQTokenizer
+from colofast.specs.colodiff import ColoDiffConfig
+from colofast.specs.depthpilot import DepthPilotConfig
+from colofast.specs.endogen import EndoGenConfig
+from colofast.specs.tokenizer import VQTokenizerConfig
 
 __all__ = [
-    "DEFAULT_VAE",
     "ColoDiff",
     "ColoDiffConfig",
     "DepthPilot",
@@ -19,8 +19,8 @@ __all__ = [
     "EndoGen",
     "EndoGenConfig",
     "FrameCodec",
+    "Model",
     "PixelCodec",
     "VQTokenizer",
     "VQTokenizerConfig",
-    "latent_size",
 ]

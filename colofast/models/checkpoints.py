@@ -2,34 +2,36 @@
 
 import argparse
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-
-M = TypeVar("M", bound=nn.Module)
 
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def read_weights(path: str | Path, preferred: Sequence[str] = ()) -> dict[str, Tensor]:
-    """The state dict in a safetensors or torch file: under the first `preferred` key that it has, or bare."""
+def read_checkpoint(path: str | Path) -> Any:
+    """What a safetensors or torch file holds."""
     path = Path(path)
     if not path.is_file():
         raise ValueError(f"{path} is not a file")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
             is_safetensors = path.suffix.lower() == ".safetensors"
-            content = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+            return load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds objects besides tensors, which could run code") from error
     except Exception as error:  # damage surfaces as anything from EOFError to KeyError
         raise ValueError(f"{path} is damaged or not a checkpoint: {first_line(error)}") from error
+
+
+def state_dict_in(content: Any, path: str | Path, preferred: Sequence[str] = ()) -> dict[str, Tensor]:
+    """Under the first `preferred` key that the content of the file at `path` has, or bare."""
     if isinstance(content, Mapping):
         content = next((content[key] for key in preferred if key in content), content)
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
@@ -37,6 +39,10 @@ def read_weights(path: str | Path, preferred: Sequence[str] = ()) -> dict[str, T
             f"{path} holds no state dict" + (f", bare or under {' or '.join(preferred)}" if preferred else "")
         )
     return {str(name).removeprefix("module.").removeprefix("_orig_mod."): value for name, value in content.items()}
+
+
+def read_weights(path: str | Path, preferred: Sequence[str] = ()) -> dict[str, Tensor]:
+    return state_dict_in(read_checkpoint(path), path, preferred)
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -51,11 +57,3 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{name} is {tuple(value.shape)}, and the model needs {tuple(expected[name].shape)}")
     # Copied even when already fp32: safetensors maps its file, which the user may go on to replace.
     model.load_state_dict({name: value.to(torch.float32, copy=True) for name, value in weights.items()}, assign=True)
-
-
-def with_weights(model_class: Callable[[Any], M], config: Any, weights: Mapping[str, Tensor]) -> M:
-    """An fp32 model in evaluation mode that takes over `weights`, without spending time on initial values."""
-    with torch.device("meta"):
-        model = model_class(config)
-    load_weights(model, weights)
-    return model.eval()

@@ -12,27 +12,13 @@ from colofast import ops
 from colofast.models.checks import check_finite
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
+from colofast.specs.config import DEFAULT_VAE
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_VAE = "stabilityai/sd-vae-ft-mse"
 NO_VAE = "none"
-MAX_SIDE = 4096
 # Pixels that pass through the autoencoder at once. Its largest activation has 256 values for each.
 CHUNK_PIXELS_GPU, CHUNK_PIXELS_CPU = 8 * 640 * 512, 4 * 128 * 128
-
-
-def latent_size(height: int, width: int, downscale: int, patch_size: int) -> tuple[int, int]:
-    """The latents' (height, width) for frames of this size, which the VAE and the patches must divide."""
-    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
-        raise ValueError(f"width and height must be from 1 to {MAX_SIDE}, not {width}x{height}")
-    step = downscale * patch_size
-    if height % step or width % step:
-        below = f"{max(width // step, 1) * step}x{max(height // step, 1) * step}"
-        above = f"{-(-width // step) * step}x{-(-height // step) * step}"
-        nearest = " or ".join(dict.fromkeys([below, above]))
-        raise ValueError(f"width and height must be multiples of {step}, not {width}x{height}; try {nearest}")
-    return height // downscale, width // downscale
 
 
 def _as_images(frames: Tensor, device: torch.device) -> Tensor:

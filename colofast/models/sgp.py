@@ -8,8 +8,8 @@ from torch import Tensor
 
 from colofast import ops
 from colofast.models.checks import check_finite
-from colofast.models.endogen_config import EndoGenConfig, cells_per_side
-from colofast.models.tokenizer import VQTokenizer
+from colofast.models.tokenizer.model import VQTokenizer
+from colofast.specs.endogen import EndoGenConfig, cells_per_side
 
 
 def pack_frames(clips: Tensor) -> Tensor:

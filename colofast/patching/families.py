@@ -1,39 +1,39 @@
 """The families that `patch` knows. To add one, write a module with a `plan` (see `swap.Family`) and list it."""
 
+import sys
 from collections.abc import Iterator
+from importlib import import_module
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
-from colofast.patching import autoencoder, kan, latte
-from colofast.patching.swap import Decision, Family
+from colofast.patching import kan
+from colofast.patching.latte import released
+from colofast.patching.swap import Decision, Family, Leave
 
-_DIFFUSERS_LATTE = "diffusers.models.transformers.latte_transformer_3d"
-_SVD = (
-    "UNetSpatioTemporalConditionModel",
-    "TemporalDecoder",
-    "SpatioTemporalResBlock",
-    "TransformerSpatioTemporalModel",
-)
-
-
-def _plan_diffusers_latte(module: nn.Module) -> Iterator[Decision]:
-    if any(cls.__module__ == _DIFFUSERS_LATTE for cls in type(module).__mro__):
-        from colofast.patching import diffusers_latte  # imports diffusers, which is now known to be loaded
-
-        yield from diffusers_latte.plan(module)
-
-
-def _plan_svd(module: nn.Module) -> Iterator[Decision]:
-    if any(cls.__name__ in _SVD and cls.__module__.startswith("diffusers.") for cls in type(module).__mro__):
-        from colofast.patching import svd_plan
-
-        yield from svd_plan.plan(module)
+OLDEST_DIFFUSERS = "0.35"  # whose layers the patches were checked against
+# These modules import diffusers, so each is loaded only once one of its classes is met.
+_IN_DIFFUSERS = {
+    "colofast.patching.autoencoder.plan": (".vae.Encoder", ".vae.Decoder"),
+    "colofast.patching.latte.in_diffusers": (".LatteTransformer3DModel",),
+    "colofast.patching.svd.plan": (
+        ".UNetSpatioTemporalConditionModel",
+        ".TemporalDecoder",
+        ".SpatioTemporalResBlock",
+        ".TransformerSpatioTemporalModel",
+    ),
+}
 
 
-FAMILIES: list[Family] = [
-    autoencoder.plan,
-    kan.plan,
-    latte.plan,
-    _plan_diffusers_latte,
-    _plan_svd,
-]
+def _plan_diffusers(module: nn.Module) -> Iterator[Decision]:
+    names = [f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__]
+    for family, endings in _IN_DIFFUSERS.items():
+        if not any(name.startswith("diffusers.models.") and name.endswith(endings) for name in names):
+            continue
+        if (version := TorchVersion(sys.modules["diffusers"].__version__)) < OLDEST_DIFFUSERS:
+            yield Leave(module, f"it is from diffusers {version}, and colofast knows {OLDEST_DIFFUSERS} and later")
+        else:
+            yield from import_module(family).plan(module)
+
+
+FAMILIES: list[Family] = [kan.plan, released.plan, _plan_diffusers]

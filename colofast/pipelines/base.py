@@ -1,9 +1,9 @@
 """What every pipeline shares: its result, moving it, and reading the arguments of a call."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,17 +11,27 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from colofast.pipelines.labels import Attributes, Label, label_indices
+from colofast.pipelines.labels import Label, label_indices
+from colofast.specs import ModelSpec, spec_of
+from colofast.specs.config import Attributes
+from colofast.store import SavedModel, save_model
 
 MAX_PIXELS = 2**32  # of one call's frames together, which is 12 GiB
 
 
 @dataclass(frozen=True)
 class Clips:
-    frames: np.ndarray  # uint8 (clips, frames, height, width, 3)
-    latents: Tensor  # on the model's device: fp32 (clips, frames, channels, h, w), or EndoGen's (clips, tokens)
+    """What a pipeline returns.
+
+    Attributes:
+        frames: uint8 (clips, frames, height, width, 3).
+        latents: On the model's device: fp32 (clips, frames, channels, h, w), or EndoGen's (clips, tokens).
+        fps: The rate at which the frames play.
+    """
+
+    frames: np.ndarray
+    latents: Tensor
     fps: float
 
 
@@ -29,20 +39,68 @@ class Pipeline(ABC):
     """A model with its frozen parts. Calling it gives `Clips`."""
 
     GPU_DTYPE: ClassVar = torch.float16
-    SAMPLERS: ClassVar[tuple[str, ...]] = ()  # what a call takes as `sampler`, the default first
     model: Any
     fps: float
+    _fp8 = False
 
     @classmethod
     @abstractmethod
-    def from_folder(cls, folder: Path) -> Self:
-        """In fp32 on the CPU. A subclass takes a keyword for each frozen part that `load` may replace."""
+    def from_saved(cls, saved: SavedModel) -> Self:
+        """Loads the frozen parts that `saved` names."""
 
     @abstractmethod
-    def save_pretrained(self, folder: str | Path, overwrite: bool = False) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Clips:
+        """The commands pass `height`, `width`, `num_frames`, `num_clips`, `generator`, `progress`, any `label`, and
+        the spec's sampling options."""
 
-    @abstractmethod
-    def __call__(self, *args: Any, **kwargs: Any) -> Clips: ...
+    def stream(self, *args: Any, **kwargs: Any) -> Any:
+        """Frames without end, from a model that can: see `ColoDiffPipeline.stream`."""
+        raise ValueError(f"a {self.spec.name} does not stream; call it, or use `colofast generate`, for its clips")
+
+    def part_names(self) -> dict[str, str | None]:
+        """The folder or Hub id of each frozen part."""
+        return {}
+
+    def save_pretrained(self, folder: str | Path, overwrite: bool = False, *, adapter: bool = False) -> None:
+        """Saves the model in its present dtype. Frozen parts are recorded by name, not copied.
+
+        Args:
+            folder: Gets config.json and model.safetensors. Its other files are left alone.
+            overwrite: Whether a model that is there may be replaced.
+            adapter: For DepthPilot, whether to leave out its base's UNet.
+        """
+        save_model(folder, self.model, self.fps, overwrite, adapter=adapter, **self.part_names())
+
+    @property
+    def spec(self) -> ModelSpec:
+        return spec_of(self.model)
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the large linear layers run in fp8, which changes the frames a little. The model is not altered."""
+        return self._fp8
+
+    @fp8.setter
+    def fp8(self, enabled: bool) -> None:
+        if enabled and not self.spec.fp8:
+            raise ValueError(f"a {self.spec.name} does not run in fp8; leave out --fp8 (fp8=True)")
+        if enabled:
+            self.model.check_fp8()
+        self._fp8 = enabled
+
+    def needs_stream(self, frames: int | None) -> bool:
+        """Whether a clip of this length is better made a window at a time."""
+        return self.spec.streams and (frames or 0) > self.model.config.frames
+
+    def warn_if_untrained(self, trained: tuple[int, ...], asked: tuple[int, ...]) -> None:
+        """Both are (frames, height, width)."""
+        if asked != trained:
+            warnings.warn(
+                f"this model was trained on {trained[0]} frames of {trained[2]}x{trained[1]}, so expect poor video; "
+                f"fine-tune it with `colofast train {self.spec.command} VIDEOS --init MODEL "
+                f"--size {asked[2]}x{asked[1]} --frames {asked[0]} -o RUN`",
+                stacklevel=3,
+            )
 
     @property
     def device(self) -> torch.device:
@@ -100,18 +158,3 @@ def clip_labels(label: Label | Sequence[Label], clips: int, attributes: Attribut
     if len(each) != clips:
         raise ValueError(f"got {len(each)} labels for {clips} clips; give one, or one for each")
     return [label_indices(own, attributes) for own in each]
-
-
-def sampling_bar(steps: Iterable[Any] | None, show: bool, unit: str = "step", total: int | None = None) -> tqdm:
-    """A progress bar that shows only on a terminal."""
-    return tqdm(steps, total=total, desc="Sampling", unit=unit, leave=False, disable=None if show else True)
-
-
-@contextmanager
-def explain_out_of_memory(advice: str) -> Iterator[None]:
-    """Puts `advice`, on which arguments to lower, ahead of torch's account of running out of GPU memory."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        error.args = (f"out of memory on the GPU; {advice}. {error}",)
-        raise

@@ -2,9 +2,8 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from colofast.models import FrameCodec
 from colofast.sampling import GraphCache
 
 MAX_CHUNKS_IN_FLIGHT = 8  # each holds pinned memory, which the system cannot page out
-T = TypeVar("T")
 
 
 @functools.cache
@@ -76,17 +74,3 @@ class Decoding:
 def overlaps(device: torch.device) -> bool:
     """Whether work on `device` goes on while Python does something else."""
     return device.type == "cuda"
-
-
-def one_ahead(started: Iterable[T]) -> Iterator[T]:
-    """Each item once the next has been started, so that the GPU has work while the caller waits and reads."""
-    waiting: deque[T] = deque()
-    try:
-        for item in started:
-            waiting.append(item)
-            if len(waiting) > 1:
-                yield waiting.popleft()
-    except Exception:  # what was started before the failure is still good
-        yield from waiting
-        raise
-    yield from waiting

@@ -1,9 +1,10 @@
 """From the labels that users write to the indices that models take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+
+from colofast.specs.config import Attributes
 
 Label = str | Mapping[str, str | None] | None
-Attributes = Mapping[str, Sequence[str]]
 
 
 def _known(attributes: Attributes) -> str:

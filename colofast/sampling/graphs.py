@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colofast.nn.guards import is_observed
 from colofast.ops.backend import current_backend
 
 # Their layers keep everything that can change in tensors. An adapter such as LoRA keeps switches in Python.
@@ -57,8 +58,7 @@ def _fingerprint(module: nn.Module) -> list[Hashable] | None:
     found: list[Any] = []
     layers = [module]
     for layer in layers:  # grows as it goes; several times faster than Module.modules(), and this runs on each call
-        hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-        if hooked or not type(layer).__module__.startswith(TRACEABLE_PACKAGES):
+        if is_observed(layer) or not type(layer).__module__.startswith(TRACEABLE_PACKAGES):
             return None
         # The last two are switches of diffusers' that change the result.
         found.append((type(layer), vars(layer).get("use_tiling"), id(vars(layer).get("processor"))))

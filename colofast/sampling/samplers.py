@@ -6,15 +6,16 @@ DDIM is that alone. Ancestral sampling adds fresh noise, and DPM-Solver++ a corr
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from colofast.sampling.schedule import SIGNAL, TRAIN_STEPS
 from colofast.sampling.second_order import SECOND_ORDER, History, slope_weights
+from colofast.specs.colodiff import ColoDiffSampling, Sampler
 
-SAMPLERS = (SECOND_ORDER, "ddim", "ancestral")
-DEFAULT_SAMPLER = SAMPLERS[0]
+SAMPLERS, DEFAULT_SAMPLER = get_args(Sampler), ColoDiffSampling.sampler
 
 
 def _weighted(latents: Tensor, prediction: Tensor, latent_weight: float, prediction_weight: float) -> Tensor:

@@ -4,12 +4,14 @@ import functools
 import itertools
 import operator
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-TRAIN_STEPS = 1000
-PREDICTIONS = ("noise", "v", "clean")
+from colofast.specs.colodiff import TRAIN_STEPS, Prediction
+
+PREDICTIONS = get_args(Prediction)
 _MAX_CLEAN_WEIGHT = 10.0
 _BETAS = [1e-4 + (0.02 - 1e-4) * step / (TRAIN_STEPS - 1) for step in range(TRAIN_STEPS)]
 SIGNAL = list(itertools.accumulate((1 - beta for beta in _BETAS), operator.mul))  # ᾱ: the clean share of the variance

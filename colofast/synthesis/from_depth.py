@@ -12,9 +12,9 @@ from colofast.data.depth_direction import check_depth_direction
 from colofast.data.depth_files import read_depth
 from colofast.data.framing import FramedClip
 from colofast.data.reading import UnusableClip
-from colofast.models.depth_estimator import DepthEstimator
-from colofast.pipelines.depthpilot import DepthPilotPipeline
-from colofast.pipelines.depthpilot_inputs import estimate_depth
+from colofast.models.depthpilot.depth_estimator import DepthEstimator
+from colofast.pipelines.depthpilot.inputs import estimate_depth
+from colofast.pipelines.depthpilot.pipeline import DepthPilotPipeline
 from colofast.synthesis.plan import Template
 
 
@@ -28,8 +28,8 @@ class FromDepth:
         **sampling: Any,
     ) -> None:
         config = pipe.model.config
-        frames, size = pipe.clip_size(sampling.get("num_frames"), sampling.get("height"), sampling.get("width"), None)
-        self._frames, self._dataset, self._inverse = frames or config.frames, dataset, inverse_depth
+        frames, *size = pipe.clip_size(sampling.get("num_frames"), sampling.get("height"), sampling.get("width"))
+        self._frames, self._dataset, self._inverse = frames, dataset, inverse_depth
         self._pipe = pipe
         self._sampling: dict[str, Any] = sampling | {"num_frames": self._frames}
 

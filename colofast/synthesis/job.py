@@ -14,28 +14,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 
 from colofast.data import Clip, Dataset, hold_out, weights_digest
 from colofast.data.labels import name_some
 from colofast.data.provenance import Learnt, generator_record, keep_private_note, learnt_from
 from colofast.data.writing import check_fps
+from colofast.options.declaring import options_of
+from colofast.options.generating import DatasetOptions
 from colofast.outputs import check_apart, holding_output
 from colofast.pipelines import Pipeline
-from colofast.pipelines.sources import public_name
 from colofast.progress import progress_bar
+from colofast.sampling.second_order import SECOND_ORDER
+from colofast.store.lineage import Lineage, trace_lineage
+from colofast.store.sources import public_name
 from colofast.synthesis.catalogue import MAX_REPLACEMENTS, Catalogue
 from colofast.synthesis.copies import CopyGuard
 from colofast.synthesis.folder import SyntheticFolder
-from colofast.synthesis.makers import label_attributes, maker_for, takes_depth
+from colofast.synthesis.makers import Maker, label_attributes, maker_for
 from colofast.synthesis.plan import Plan, plan_from_attributes, plan_from_clips
-from colofast.training.lineage import Lineage, trace_lineage
-from colofast.training.session import join_processes
+from colofast.training.processes import as_in_main_process, in_main_process, join_processes
 
 logger = logging.getLogger(__name__)
 
-MAX_BATCH_SIZE = 1024
 _WRITING_THREADS = 4
 
 
@@ -52,7 +52,7 @@ def generate_dataset(
     label: Mapping[str, str] | None = None,
     seed: int | None = None,
     sampler: str | None = None,
-    batch_size: int = 8,
+    batch_size: int = DatasetOptions.batch_size,
     lossless: bool = False,
     fps: float | None = None,
     copy_check: bool = True,
@@ -60,19 +60,31 @@ def generate_dataset(
     progress: bool = True,
     **sampling: Any,
 ) -> Plan:
-    """Writes a dataset at `output`, or finishes the one that the same call began there.
+    """Writes a labelled dataset, or finishes the one that the same call began there.
 
-    It has `per_class` clips of each class, or as many as `balance` the training clips of `source`. `model` is what
-    `pipe` was loaded from, which tells whose video it was trained on. `sampling` goes to the pipeline. Where `seed`
-    or `sampler` is None, a dataset that was begun keeps its own. With `copy_check`, clips that copy `source` or the
-    model's training data are replaced.
+    Args:
+        pipe: Any pipeline.
+        output: The dataset's folder.
+        model: What `pipe` was loaded from, which tells whose video it was trained on.
+        per_class: Clips of each class.
+        balance: In place of `per_class`, bring each class of `source` level with its largest.
+        source: Real clips that give the classes, and DepthPilot its depth.
+        by: The attributes whose values are the classes; by default all.
+        label: Values that every clip has, by attribute.
+        seed: By default a new one, or that of the dataset that was begun. So is `sampler`, or else the model's.
+        batch_size: Clips that a process makes at once.
+        lossless: Whether to store PNG frames, not mp4 files.
+        fps: By default the model's.
+        copy_check: Whether to replace clips that copy `source` or the model's training data.
+        overwrite: Whether to replace a dataset that other settings gave.
+        progress: Whether to show a progress bar.
+        **sampling: Arguments for the pipeline, such as `num_inference_steps`.
     """
     folder = SyntheticFolder(output, overwrite)
     processes, _ = join_processes(pipe.device.type)
     fps = pipe.fps if fps is None else fps
     check_fps(fps)
-    if not 1 <= batch_size <= MAX_BATCH_SIZE:
-        raise ValueError(f"the batch size must be from 1 to {MAX_BATCH_SIZE}, not {batch_size}")
+    options_of(DatasetOptions)["batch_size"].check(batch_size)
     if balance == (per_class is not None) or (balance and source is None):
         raise ValueError("give either a number of clips for each class (--per-class), or a dataset to --balance")
     if source and folder.path.resolve().is_relative_to(source.root.resolve()):
@@ -96,23 +108,14 @@ def generate_dataset(
     used = {name: attributes[name] for template in plan.templates() for name in template.labels}
     lineage.check_shareable(used, "name the other classes with --by")
     if seed is None:
-        seed = _as_in_main_process(folder.earlier.get("seed", secrets.randbelow(2**31)))
-    settings = {name: value for name, value in sampling.items() if value is not None}
-    if "depth_model" in settings:
-        settings["depth_model"] = public_name(settings["depth_model"], "a local model")
-    job = {"seed": seed, **settings, "fps": fps, "lossless": lossless, "fp8": getattr(pipe, "fp8", False)}
-    numbers = {clip.name: number for number, clip in enumerate(source.clips if source else ())}
-    job |= {"weights and precision": weights_digest(pipe.model)}
-    job |= {"classes and counts": plan.digest(lambda clip: numbers[clip.name])}
-    job["frozen parts"] = {
-        name: weights_digest(part) for name, part in (pipe.frozen_parts() | maker.frozen_parts()).items()
-    }
+        seed = as_in_main_process(folder.earlier.get("seed", secrets.randbelow(2**31)))
+    job = {"seed": seed, **_recorded(sampling), "fps": fps, "lossless": lossless, **_digests(pipe, maker, plan, source)}
     if folder.earlier:
         _upgrade(folder.earlier, job, plan, sampling.get("depth_model"))
     folder.check_same(job)
 
-    name = public_name(model, type(pipe.model).__name__) if model else type(pipe.model).__name__
-    sources = source.clips if source and takes_depth(pipe) else ()
+    name = public_name(model, pipe.spec.name) if model else pipe.spec.name
+    sources = source.clips if source and pipe.spec.follows_depth else ()
     catalogue = Catalogue(plan, name, seed, "" if lossless else ".mp4", sources, sampler)
     catalogue.attempts = dict(folder.attempts)
     if processes.is_main_process:
@@ -134,19 +137,17 @@ def generate_dataset(
     # A batch that lacks any clip is made whole again, so that a resumed run rounds as an unbroken one does.
     batches = _batches(range(len(plan)), batch_size)
     waiting = [each for each in batches if not all(folder.has(catalogue.video(i)) for i in filter(catalogue.has, each))]
-    make_all(
-        _as_in_main_process(waiting), "Generating", len(plan), partial(_in_main_process, partial(folder.begin, job))
-    )
-    if _as_in_main_process(folder.is_finished):  # its tables may have been edited since
+    make_all(as_in_main_process(waiting), "Generating", len(plan), partial(in_main_process, partial(folder.begin, job)))
+    if as_in_main_process(folder.is_finished):  # its tables may have been edited since
         return plan
 
     with closing(
         CopyGuard(lineage, source, enabled=copy_check and processes.is_main_process, progress=progress)
     ) as guard:
         unchecked = list(catalogue.indices())
-        while flagged := _as_in_main_process(guard.flagged(folder.path, {catalogue.video(i): i for i in unchecked})):
+        while flagged := as_in_main_process(guard.flagged(folder.path, {catalogue.video(i): i for i in unchecked})):
             catalogue.attempts |= {index: catalogue.attempts.get(index, 0) + 1 for index in flagged}
-            _in_main_process(partial(folder.discard, map(catalogue.video, flagged), job, catalogue.attempts))
+            in_main_process(partial(folder.discard, map(catalogue.video, flagged), job, catalogue.attempts))
             unchecked = list(filter(catalogue.has, flagged))
             make_all(_batches(unchecked, batch_size), "Replacing copies", len(unchecked), lambda: None)
     if not any(map(catalogue.has, range(len(plan)))):
@@ -157,8 +158,27 @@ def generate_dataset(
     learnt = lineage.learnt
     if source and sources:
         learnt |= learnt_from(source, [template.source for template in plan.templates() if template.source])
-    _in_main_process(partial(_finish, folder, catalogue, job, learnt, lineage.reading, guard.has_run))
+    in_main_process(partial(_finish, folder, catalogue, job, learnt, lineage.reading, guard.has_run))
     return plan
+
+
+def _recorded(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in sampling.items() if value is not None}
+    return given | (
+        {"depth_model": public_name(given["depth_model"], "a local model")} if "depth_model" in given else {}
+    )
+
+
+def _digests(pipe: Pipeline, maker: Maker, plan: Plan, source: Dataset | None) -> dict[str, Any]:
+    """What else the clips depend on."""
+    numbers = {clip.name: number for number, clip in enumerate(source.clips if source else ())}
+    parts = pipe.frozen_parts() | maker.frozen_parts()
+    return {
+        "fp8": pipe.fp8,
+        "weights and precision": weights_digest(pipe.model),
+        "classes and counts": plan.digest(lambda clip: numbers[clip.name]),
+        "frozen parts": {name: weights_digest(part) for name, part in parts.items()},
+    }
 
 
 def _batches(indices: Sequence[int], size: int) -> list[Sequence[int]]:
@@ -176,13 +196,13 @@ def _upgrade(earlier: dict[str, Any], job: Mapping[str, Any], plan: Plan, depth_
 
 def _choose_sampler(pipe: Pipeline, folder: SyntheticFolder, asked: str | None) -> str | None:
     """`asked`, or else the one that the folder was begun with, or else the pipeline's default, if it has any."""
-    if not pipe.SAMPLERS:
+    if not pipe.spec.samplers:
         if asked is not None:
-            raise ValueError(f"{type(pipe).__name__} has no samplers, so {asked!r} does not apply; leave it out")
+            raise ValueError(f"{pipe.spec.name} has no samplers, so {asked!r} does not apply; leave it out")
         return None
     if folder.earlier:  # a record that names no sampler stands for the model's first-order one
-        folder.earlier.setdefault("sampler", "euler" if takes_depth(pipe) else "ddim")
-    return folder.earlier.get("sampler", pipe.SAMPLERS[0]) if asked is None else asked
+        folder.earlier.setdefault("sampler", next(name for name in pipe.spec.samplers if name != SECOND_ORDER))
+    return asked or folder.earlier.get("sampler", options_of(pipe.spec.sampling)["sampler"].default)
 
 
 def _training_clips(source: Dataset, lineage: Lineage) -> list[Clip]:
@@ -240,16 +260,3 @@ def _finish(
     }
     keep_private_note(record, learnt, reading)
     folder.finish(rows, catalogue.manifest(), {"fps": job["fps"], "synthetic": True, "generator": record})
-
-
-def _as_in_main_process(value: Any) -> Any:
-    return broadcast_object_list([value])[0]
-
-
-def _in_main_process(action: Callable[[], object]) -> None:
-    """Once all processes have come this far, and before any goes on."""
-    processes = PartialState()
-    processes.wait_for_everyone()
-    if processes.is_main_process:
-        action()
-    processes.wait_for_everyone()

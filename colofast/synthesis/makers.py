@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from colofast.data import Clip, Dataset, attributes_of
-from colofast.pipelines import DepthPilotPipeline
-from colofast.pipelines.colodiff import MAX_FRAMES
-from colofast.pipelines.labels import Attributes
+from colofast.options.reading import MAX_FRAMES
+from colofast.pipelines import Pipeline
+from colofast.specs.config import Attributes
 from colofast.synthesis.from_depth import FromDepth
 from colofast.synthesis.plan import Template
 
@@ -26,7 +26,7 @@ class Maker(Protocol):
 
 
 class FromLabels:
-    def __init__(self, pipe: Any, num_frames: int | None = None, **sampling: Any) -> None:
+    def __init__(self, pipe: Pipeline, num_frames: int | None = None, **sampling: Any) -> None:
         if num_frames is not None and not 1 <= num_frames <= MAX_FRAMES:
             raise ValueError(f"a dataset's clips have from 1 to {MAX_FRAMES} frames, not {num_frames}")
         self._pipe, self._frames, self._sampling = pipe, num_frames, sampling
@@ -39,7 +39,7 @@ class FromLabels:
 
     def __call__(self, templates: Sequence[Template], generators: list[torch.Generator]) -> np.ndarray:
         pipe, labels = self._pipe, [template.labels for template in templates]
-        if hasattr(pipe, "stream") and (self._frames or 0) > pipe.model.config.frames:
+        if pipe.needs_stream(self._frames):
             return np.stack(list(map(self._streamed, labels, generators)))
         return pipe(labels, num_frames=self._frames, generator=generators, progress=False, **self._sampling).frames
 
@@ -48,20 +48,16 @@ class FromLabels:
             return np.stack(list(islice(stream, self._frames)))
 
 
-def takes_depth(pipe: Any) -> bool:
-    return isinstance(pipe, DepthPilotPipeline)
-
-
-def label_attributes(pipe: Any, source: Dataset | None) -> Attributes:
+def label_attributes(pipe: Pipeline, source: Dataset | None) -> Attributes:
     """The labels that a dataset from this pipeline can have. DepthPilot has none of its own."""
-    if not takes_depth(pipe):
-        return pipe.model.config.attributes
+    if not pipe.spec.follows_depth:
+        return pipe.model.config.classes
     if source is None:
         raise ValueError("DepthPilot takes depth, a reference frame and labels from real clips; give --source DATASET")
     return attributes_of(source.clips)
 
 
 def maker_for(pipe: Any, source: Dataset | None, **sampling: Any) -> Maker:
-    if source is None or not takes_depth(pipe):
+    if source is None or not pipe.spec.follows_depth:
         return FromLabels(pipe, **sampling)
     return FromDepth(pipe, source, **sampling)

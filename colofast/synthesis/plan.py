@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from colofast.data.labels import Clip, name_some
-from colofast.pipelines.labels import Attributes, label_indices
+from colofast.pipelines.labels import label_indices
+from colofast.specs.config import Attributes
 
 MAX_CLIPS = 1_000_000
 Labels = Mapping[str, str]

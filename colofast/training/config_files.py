@@ -1,30 +1,33 @@
 """TOML files of training options. Those in configs/ hold the papers' settings and ablations."""
 
 import tomllib
-import types
-import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from colofast.options.declaring import options_of
+from colofast.specs import ModelSpec
+
 FOLDER = Path(__file__).with_name("configs")
+_TOML_TYPES = (bool, int, float, str)
 
 
 def shipped_configs() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
-def read_config(name: str | Path, recipe: type, model: str) -> dict[str, Any]:
-    """The options in a shipped config or a file, each checked against the type of its field in `recipe`."""
+def read_config(name: str | Path, spec: ModelSpec) -> dict[str, Any]:
+    """The options in a shipped config or a file, each checked against its declared type."""
     path = _find(str(name), Path())
-    options = _read(path, ())
-    if (meant_for := options.pop("model", model)) != model:
-        raise ValueError(f"the config {name} is for `colofast train {meant_for}`, not {model}")
-    fields = {key: hint for key, hint in typing.get_type_hints(recipe).items() if key.islower()}
+    options, declared = _read(path, ()), options_of(spec.options)
+    if (meant_for := options.pop("model", spec.command)) != spec.command:
+        raise ValueError(f"the config {name} is for `colofast train {meant_for}`, not {spec.command}")
     for key, value in options.items():
-        if key not in fields:
-            raise ValueError(f"{path} has the unknown option {key!r}; use {', '.join(fields)}")
-        kinds = [kind for kind in typing.get_args(fields[key]) or [fields[key]] if kind is not types.NoneType]
+        if key not in declared or key == "reads_as_before":
+            raise ValueError(f"{path} has the unknown option {key!r}; use {', '.join(declared)}")
+        kinds = (
+            [str] if declared[key].choices else [kind for kind in declared[key].kinds if kind in _TOML_TYPES] or [str]
+        )
         if type(value) not in kinds and not (type(value) is int and float in kinds):
             raise ValueError(f"{path} gives {key} as {value!r}; it takes {' or '.join(k.__name__ for k in kinds)}")
     return options

@@ -11,10 +11,10 @@ from typing import NoReturn
 import torch
 
 from colofast.progress import progress_bar
-from colofast.training.batches import Examples, batches
-from colofast.training.board import Board
-from colofast.training.divergence import divergence
-from colofast.training.run_folder import RunFolder, RunState
+from colofast.training.examples.batches import Examples, batches
+from colofast.training.runs.board import Board
+from colofast.training.runs.divergence import divergence
+from colofast.training.runs.folder import RunFolder, RunState
 from colofast.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

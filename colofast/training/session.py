@@ -4,17 +4,14 @@ import hashlib
 import json
 import logging
 import math
-import os
-import sys
 import warnings
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Sized
 from dataclasses import asdict, replace
-from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
 from colofast.data import Dataset, LatentCache, default_cache_folder, hold_out, open_dataset, weights_digest
@@ -23,32 +20,49 @@ from colofast.data.dataset import open_listed
 from colofast.data.earlier import list_as_before
 from colofast.data.listing import Reading
 from colofast.data.provenance import learnt_from
-from colofast.training.balancing import BalancedExamples
-from colofast.training.batches import Examples, Stream, torch_seed
-from colofast.training.board import Board, Preview
-from colofast.training.clips import EncodedClips, TrainingClips, encode_clips
-from colofast.training.kept_models import keep_model
-from colofast.training.lineage import as_record, inherited
+from colofast.models import Model
+from colofast.options.declaring import as_flag
+from colofast.options.training import Recipe
+from colofast.specs import ModelSpec
+from colofast.store import SavedModel, load_model, save_model
+from colofast.store.lineage import as_record, inherited
+from colofast.training.examples.batches import Examples, SeedUse, torch_seed
+from colofast.training.examples.clips import EncodedClips, TrainingClips, encode_clips
+from colofast.training.examples.windows import BalancedExamples
 from colofast.training.loop import fit
-from colofast.training.recipe import Recipe
-from colofast.training.run_folder import RunFolder, RunState
-from colofast.training.trainer import Objective, Trainer
+from colofast.training.processes import join_processes
+from colofast.training.recipe import recipe_for
+from colofast.training.runs.board import Board, Preview
+from colofast.training.runs.folder import RunFolder, RunState
+from colofast.training.runs.kept_models import keep_model
+from colofast.training.trainer import Loss, Objective, Trainer
 
 logger = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=Recipe)
-_LONGEST_WAIT = timedelta(hours=24)  # for another process, which may be encoding a long video or making samples
 
-
-class Session(Generic[R]):
+class Session:
     """One call of a `train` command. Making it checks the options, the output folder and the dataset.
 
-    Then call `require_same` for each frozen part, `encode`, `settle`, build the model, and call `fit`.
+    Then call `start`, `require_same` for each frozen part, `encode` and `settle`, build the model, and call `fit`.
+
+    Args:
+        spec: Of the model.
+        data: The folder of clips.
+        output: The run's folder.
+        config: A TOML file of options, or the name of a shipped one.
+        resume: Whether to continue from the run's last whole checkpoint.
+        overwrite: Whether to replace the run that is there.
+        device: By default a GPU where there is one.
+        cache: Where encoded clips are kept.
+        progress: Whether to show progress bars.
+        **options: Those of the model's command, with underscores, and `height` and `width` for `--size`.
     """
+
+    recipe: Any  # a `spec.options`
 
     def __init__(
         self,
-        recipe: type[R],
+        spec: ModelSpec,
         data: str | Path,
         output: str | Path,
         *,
@@ -60,8 +74,8 @@ class Session(Generic[R]):
         progress: bool = True,
         **options: Any,
     ) -> None:
-        self.run = RunFolder(output, resume=resume, overwrite=overwrite)
-        self.recipe = recipe.for_run(self.run, options, config)
+        self.spec, self.run = spec, RunFolder(output, resume=resume, overwrite=overwrite)
+        self.recipe = recipe_for(spec, self.run, options, config)
         self.dataset = _open_data(data, self.recipe)
         clips = self.dataset.clips
         if self.recipe.reads_as_before and self.recipe.holdout is not None:  # which then overrode the splits
@@ -90,6 +104,19 @@ class Session(Generic[R]):
     def encoder_dtype(self) -> torch.dtype:
         return torch.float16 if self.device.type == "cuda" and self.recipe.precision != "fp32" else torch.float32
 
+    def start(self, **parts: Any) -> SavedModel | None:
+        """The checkpoint to resume, or else the model of `init`. `parts` are as for `load_model`."""
+        source, importer = self.resumed or self.recipe.init, self.spec.importer
+        importing = {name: getattr(self.recipe, name) for name in importer.options} if importer else {}
+        return (
+            load_model(source, self.spec.name, importing={} if self.resumed else importing, **parts) if source else None
+        )
+
+    def first_config(self, start: SavedModel | None, **for_preset: Any) -> Any:
+        """That of the model to start from, or else the preset's."""
+        config = self.spec.config
+        return start.model.config if start else config.preset(self.recipe.preset or config.DEFAULT_PRESET, **for_preset)
+
     def keep(self, option: str, source: str) -> str:
         """The name under which a frozen model that colofast trained will go on having its present weights."""
         if Path(source).expanduser().resolve() == self.run.path.resolve():
@@ -101,8 +128,7 @@ class Session(Generic[R]):
         """Records a frozen part, such as ("vae", its digest, "the VAE x"), and refuses to resume with another."""
         if self.state.data.setdefault(option, digest) != digest:
             raise ValueError(
-                f"{description} is not the one that {self.run.path} was trained with; "
-                f"name that with --{option.replace('_', '-')}"
+                f"{description} is not the one that {self.run.path} was trained with; name that with {as_flag(option)}"
             )
 
     def encode(
@@ -131,18 +157,35 @@ class Session(Generic[R]):
                 f"the clips or labels in {self.dataset.root} are not those that {self.run.path} was trained on; "
                 f"to train on these, start a new run with --init {self.run.path}"
             )
-        self._clips = clips
+        self._clips, self.recipe = clips, replace(recipe, height=height, width=width, frames=frames)
         return clips
 
-    def settle(self, **settled: Any) -> None:
+    def settle(self, config: Any, **settled: Any) -> None:
         """Records what the recipe's open fields came to, and seeds the weights of the model that is built next."""
+        settled |= {name: getattr(config, name) for name in self.recipe.MODEL_OPTIONS}
         self.recipe = replace(self.recipe, **settled)
-        torch.manual_seed(torch_seed(self.recipe.seed, Stream.INITIAL_WEIGHTS))
+        torch.manual_seed(torch_seed(self.recipe.seed, SeedUse.INITIAL_WEIGHTS))
 
     def fit(
-        self, objective: Objective, examples: Callable[[EncodedClips], Examples], preview: Preview | None = None
+        self,
+        model: Model,
+        loss: Loss,
+        examples: Callable[[EncodedClips], Examples],
+        preview: Preview | None = None,
+        wrapped: torch.nn.Module | None = None,
+        **parts: Any,
     ) -> RunState:
-        """Trains. `examples` is called on any part of the encoded clips, an empty one included."""
+        """Trains and saves `model`.
+
+        Args:
+            model: It is saved as an adapter if it has a base.
+            loss: Takes the model, or `wrapped` if that is given, and a batch.
+            examples: Is called on any part of the encoded clips, an empty one included.
+            preview: Makes TensorBoard's clips.
+            wrapped: A module around `model`, whose `forward` is the one to train through.
+            **parts: The name of each frozen part.
+        """
+        save = partial(save_model, model=model, fps=self.fps, overwrite=True, adapter=bool(model.base), **parts)
         clips, held_out = self._clips.training, examples(self._clips.held_out)
         training = BalancedExamples(clips, examples) if self.recipe.balance else examples(clips)
         if self.recipe.epochs:
@@ -158,7 +201,9 @@ class Session(Generic[R]):
                 "path": str((self.dataset.opened or self.dataset.root).absolute()),
                 "reading": self._reading(),
             }
-        trainer = Trainer(objective, self.recipe, self.accelerator, self.device)
+        trainer = Trainer(
+            Objective(model if wrapped is None else wrapped, loss, save), self.recipe, self.accelerator, self.device
+        )
         is_main = self.accelerator.is_main_process
         board = Board.if_installed(self.run.board, self.state.step, self.fps, preview) if is_main else None
         fit(trainer, training, held_out, self.run, self.state, board=board, progress=self._progress)
@@ -194,38 +239,12 @@ class Session(Generic[R]):
 
 
 def _open_data(data: str | Path, recipe: Recipe) -> Dataset:
-    attributes = tuple(name.strip().lower() for name in recipe.attributes.split(",")) if recipe.attributes else ()
+    opening = recipe.for_opening()
     if recipe.reads_as_before:
-        return open_listed(data, Reading(recipe.labels, recipe.layout, attributes), list_as_before)
-    options = {name: getattr(recipe, name) for name in ("labels", "layout", "patient")}
-    return open_dataset(data, attributes=attributes, stills=recipe.frames == 1, **options)
-
-
-def join_processes(device: str | torch.device | None) -> tuple[Accelerator, torch.device]:
-    """Under `accelerate launch` each process takes the GPU that it is given, or all work on the CPU."""
-    chosen = torch.device(device) if device else None
-    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if launched and chosen and chosen.index is not None:
-        raise ValueError(f"several processes cannot share {device}; leave out --device, and use --gpu_ids to launch")
-    if launched and sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        for library in "GLOO", "NCCL":  # on one machine, they have no reason to listen on the network
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-    on_cpu = launched and (chosen.type == "cpu" if chosen else not torch.cuda.is_available())
-    # The trainer casts; accelerate's choice of precision would bind the process.
-    timeout = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_LONGEST_WAIT)
-    accelerator = Accelerator(mixed_precision="no", cpu=on_cpu, kwargs_handlers=[timeout] if launched else [])
-    if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU):
-        raise ValueError(f"cannot run under {accelerator.distributed_type.value}; launch with --multi_gpu")
-    if on_cpu:
-        return accelerator, torch.device("cpu")
-    return accelerator, chosen if chosen and not launched else accelerator.device
+        return open_listed(data, Reading(opening["labels"], recipe.layout, opening["attributes"]), list_as_before)
+    return open_dataset(data, **opening, stills=recipe.frames == 1)
 
 
 def part_digest(part: Any) -> str:
     """Of a frozen part's weights, and the settings that they do not show. Its name and place do not matter."""
     return hashlib.sha256(json.dumps([weights_digest(part), part.settings]).encode()).hexdigest()
-
-
-def given_fields(recipe: Recipe, names: tuple[str, ...]) -> Mapping[str, Any]:
-    """Those of the named fields that are set, to put over a preset's or an initial model's configuration."""
-    return {name: getattr(recipe, name) for name in names if getattr(recipe, name) is not None}

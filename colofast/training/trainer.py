@@ -3,29 +3,35 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 
-from colofast.training.batches import Batch, Stream, torch_seed
-from colofast.training.ema import WeightAverage
-from colofast.training.optimizers import build_optimizers, restore_optimizer_state
-from colofast.training.settings import LoopSettings
+from colofast.options.training import DTYPE_NAMES, LoopSettings
+from colofast.training.examples.batches import Batch, SeedUse, torch_seed
+from colofast.training.optimizers import WeightAverage, build_optimizers, restore_optimizer_state
+
+Loss = Callable[[Callable[..., torch.Tensor], Batch], torch.Tensor]
+"""The mean over a batch, with no host sync. Its first argument is the model, wrapped for several processes."""
 
 
-class Objective(Protocol):
-    """What a model brings to the loop. Parameters with `requires_grad` off are left alone."""
+class Objective(NamedTuple):
+    """What a model brings to the loop."""
 
-    @property
-    def model(self) -> nn.Module: ...
+    model: nn.Module  # parameters with `requires_grad` off are left alone
+    loss: Loss
+    save: Callable[[Path], None]  # writes the model as it is now, in place of an earlier one
 
-    def loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
-        """The mean over the batch, with no host sync. `forward` is the model, wrapped for several processes."""
 
-    def save(self, folder: Path) -> None:
-        """Writes the model as it is now, for `colofast.load`, in place of an earlier one."""
+def _compute_dtype(settings: LoopSettings, device: torch.device) -> torch.dtype:
+    """The type of the activations. Weights, gradients and the optimiser's state are always fp32."""
+    if settings.precision:
+        return getattr(torch, DTYPE_NAMES[settings.precision])
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 class Trainer:
@@ -33,7 +39,7 @@ class Trainer:
 
     def __init__(self, objective: Objective, settings: LoopSettings, accelerator: Accelerator, device: torch.device):
         self.objective, self.settings, self.accelerator, self.device = objective, settings, accelerator, device
-        self.dtype = settings.compute_dtype(device)
+        self.dtype = _compute_dtype(settings, device)
         model = objective.model.to(device).train()
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.forward = accelerator.prepare_model(model, device_placement=False)
@@ -56,7 +62,7 @@ class Trainer:
         for number in range(passes):
             # For a model with dropout of its own. A pass gets the same seed whichever process makes it.
             index = (step * accelerator.num_processes + accelerator.process_index) * passes + number
-            torch.manual_seed(torch_seed(settings.seed, Stream.MODEL, index))
+            torch.manual_seed(torch_seed(settings.seed, SeedUse.MODEL, index))
             with accelerator.no_sync(self.forward) if number < passes - 1 else nullcontext():
                 loss = self._loss(self.forward, {key: chunks[number] for key, chunks in parts.items()})
                 self.scaler.scale(loss / passes).backward()

@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import re
 import subprocess
@@ -8,17 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import typer
 from PIL import Image
 
 import colofast
-from colofast.cli import app, main
+from colofast.cli import main
 from colofast.cli.options import parse_size
 from colofast.data import SYNTHETIC_NOTICE, frame_rate, read_frames, save_clips
-from colofast.models import DEFAULT_VAE, ColoDiff, ColoDiffConfig, FrameCodec
+from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.ops import native
-from colofast.pipelines import load_model, save_model
-from colofast.training import ColoDiffRecipe
+from colofast.specs.config import DEFAULT_VAE
+from colofast.store import load_model, save_model
 from tests.clips import files_in, flat_clip, write_class_folders, write_tiny_vae
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +32,7 @@ def inputs(tmp_path_factory):
     model = ColoDiff(ColoDiffConfig.preset("tiny", depth=2, frames=4, latent_size=(4, 8), attributes=ATTRIBUTES))
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.1)
-    save_model(folder / "model", model, str(vae), fps=5)
+    save_model(folder / "model", model, fps=5, vae=str(vae))
     return folder
 
 
@@ -79,17 +77,6 @@ assert not {{"torch", "numpy"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
     module = subprocess.run([sys.executable, "-m", "colofast", "nonsense"], cwd=ROOT, capture_output=True, text=True)
     assert (module.returncode, "No such command" in module.stderr) == (2, True)
-
-
-def test_train_has_an_option_for_each_field_and_its_help_gives_the_real_defaults():
-    command = typer.main.get_command(app).commands["train"].commands["colodiff"]
-    helps = {parameter.name: parameter.help for parameter in command.params}
-    for field in dataclasses.fields(ColoDiffRecipe):
-        if field.name not in ("height", "width", "reads_as_before"):
-            default = field.default if field.default is not None else getattr(ColoDiffConfig, field.name, None)
-            assert field.name in helps
-            if isinstance(default, int | float) and not isinstance(default, bool):
-                assert helps[field.name].endswith(f" {default}]")
 
 
 def test_train_resume_and_generate(colofast_cli, tmp_path):
@@ -246,7 +233,7 @@ def test_convert_copies_the_model_alone_out_of_a_run(colofast_cli):
     assert colofast_cli("convert run --precision fp16 --fps 25 --class-names clear,lesion -o shipped")[0] == 0
     assert sorted(path.name for path in Path("shipped").iterdir()) == ["config.json", "model.safetensors", "parts"]
     shipped, trained = load_model("shipped"), load_model("run")
-    assert (shipped.fps, shipped.vae_name) == (25, str(Path("shipped/parts/vae").resolve()))
+    assert (shipped.fps, shipped.parts["vae"]) == (25, str(Path("shipped/parts/vae").resolve()))
     assert shipped.model.config.attributes == {"label": ("clear", "lesion")}
     assert torch.equal(shipped.model.head.weight, trained.model.head.weight.half().float())
 

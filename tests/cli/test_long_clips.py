@@ -5,7 +5,7 @@ from PIL import Image
 from colofast.cli import main
 from colofast.data import read_frames
 from colofast.data.writing import contact_sheet, save_streams
-from colofast.pipelines.stream import Stream
+from colofast.pipelines.colodiff.stream import Stream
 from tests.pipelines.streams import pixel_pipe, seeded, start, take
 
 

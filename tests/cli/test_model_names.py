@@ -7,8 +7,8 @@ import torch
 
 from colofast.cli import main
 from colofast.data import read_frames
-from colofast.pipelines import save_model, sources
-from colofast.pipelines.storage import read_description, read_folder_weights
+from colofast.store import save_model, sources
+from colofast.store.folders import read_description, read_folder_weights
 from tests.models.subjects import random_model
 
 ADAPTER = Path(__file__).parents[1] / "fixtures" / "depthpilot_v2" / "adapter"
@@ -20,7 +20,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_generate_defaults_to_the_demo_and_refuses_another_models_options(tmp_path, monkeypatch, capsys):
-    save_model("shipped", random_model(channels=3), "none", 8)
+    save_model("shipped", random_model(channels=3), 8, vae="none")
     monkeypatch.setitem(sources.BUILT_IN, "demo", tmp_path / "shipped")
     for _ in range(2):  # the second time, there is a folder called demo that holds no model
         assert main(["generate", "--steps", "1", "-o", "demo", "--overwrite"]) == 0

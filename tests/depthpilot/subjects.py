@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from colofast.models import DepthPilot, DepthPilotConfig, PixelCodec
-from colofast.models.image_encoder import ColourEncoder
+from colofast.models.depthpilot.image_encoder import ColourEncoder
 from colofast.pipelines import DepthPilotPipeline
 
 ON_PIXELS = {"channels": 3, "downscale": 1, "embedding_width": 24, "frames": 3, "latent_size": (8, 8), "depth_width": 8}

@@ -6,7 +6,7 @@ import colofast
 from bench.rivals.depthpilot import PlainDepthPilot
 from bench.rivals.svd import SCHEDULER, UNET, random_unet
 from colofast.models import DepthPilot, DepthPilotConfig
-from colofast.models.image_encoder import ImageEncoder, shrink
+from colofast.models.depthpilot.image_encoder import ImageEncoder, shrink
 from colofast.sampling.euler import euler_step, input_scale, karras_sigmas, velocity
 from tests.checks import relative_error
 from tests.depthpilot.subjects import wake, write_vision_model

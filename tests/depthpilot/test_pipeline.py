@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import colofast
 from colofast.data import fit_frame
 from colofast.data.depth import as_depth, normalise_depth
-from colofast.models.depth_estimator import DepthEstimator
+from colofast.models.depthpilot.depth_estimator import DepthEstimator
 from colofast.pipelines import DepthPilotPipeline
 from tests.checks import relative_error
 from tests.depthpilot import subjects

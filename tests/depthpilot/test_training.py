@@ -11,8 +11,9 @@ import colofast
 from colofast.cli import main
 from colofast.data import read_frames
 from colofast.data.phantom import write_phantom
-from colofast.pipelines.depthpilot_storage import load_depthpilot
+from colofast.store import load_model
 from colofast.training import train_depthpilot
+from colofast.training.depthpilot.objective import denoising_loss
 from colofast.training.trainer import Trainer
 from tests.clips import files_in, write_class_folders, write_tiny_vae
 from tests.depthpilot.subjects import some_depth, some_image, write_vision_model
@@ -33,7 +34,7 @@ def train(data, output, **options):
 
 
 def weights(run):
-    return load_depthpilot(run).model.state_dict()
+    return load_model(run).model.state_dict()
 
 
 def command(*parts):
@@ -54,7 +55,7 @@ def second_stage(data, first_stage):
 
 def test_stage_two_changes_all_of_the_adapter_and_nothing_else(data, first_stage, second_stage, tmp_path):
     train(data, tmp_path / "start", base=first_stage, steps=1, learning_rate=0)
-    start, base = load_depthpilot(tmp_path / "start").model, weights(first_stage)
+    start, base = load_model(tmp_path / "start").model, weights(first_stage)
     x = torch.randn(2, 64, 3, 3)
     assert start.gamma == 0 and torch.equal(start.asd["mid_block"](x), x)
     assert start.encode_depth(torch.randn(1, 2, 4, 4)).std() > 0.1
@@ -197,13 +198,13 @@ def test_full_size_stage_two_fits_in_24_gb(device):
     from accelerate import Accelerator
 
     from bench.cases.depthpilot import SETTINGS, random_batch, random_model
-    from colofast.training.depthpilot_objective import DepthPilotObjective
-    from colofast.training.settings import LoopSettings
+    from colofast.options.training import LoopSettings
+    from colofast.training.trainer import Objective
 
     held = torch.cuda.memory_allocated()
     model = random_model(SETTINGS["gpu"], device)
     model.unet.enable_gradient_checkpointing()
-    trainer = Trainer(DepthPilotObjective(model, None, 8), LoopSettings(batch_size=1), Accelerator(), device)
+    trainer = Trainer(Objective(model, denoising_loss, None), LoopSettings(batch_size=1), Accelerator(), device)
     torch.cuda.reset_peak_memory_stats()
     losses = [trainer.step(random_batch(SETTINGS["gpu"], 1024, device), step) for step in range(2)]
     assert losses[-1].isfinite()

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from colofast.data.framing import Framing
-from colofast.evaluation import Settings, frechet_distance
-from colofast.evaluation.clips import Clips
+from colofast.evaluation import EvaluationOptions, frechet_distance
+from colofast.evaluation.clips import ClipSet
 from colofast.evaluation.networks import other_network
 from colofast.evaluation.scores import score_clips
 from colofast.evaluation.small_networks import small_network
@@ -16,7 +16,7 @@ FRAME_DISTANCE, VIDEO_DISTANCE = "Fréchet frame distance (small ResNet)", "Fré
 
 
 def clips_of(dataset):
-    return Clips(dataset, dataset.clips, FRAMES, Framing(SIDE, SIDE, clean=False))
+    return ClipSet(dataset, dataset.clips, FRAMES, Framing(SIDE, SIDE, clean=False))
 
 
 def mean_colours(clip):
@@ -28,7 +28,7 @@ COLOURS = other_network("colours", mean_colours, per_frame=True)
 
 
 def test_blur_worsens_the_frame_scores_and_shuffling_the_video_score(real, fresh, tmp_path):
-    settings, cpu = Settings(), torch.device("cpu")
+    settings, cpu = EvaluationOptions(), torch.device("cpu")
     networks = [small_network(clips_of(real), settings, cpu, per_frame=per_frame) for per_frame in (True, False)]
 
     def overall(dataset):

@@ -7,7 +7,7 @@ import torch
 from colofast.live import windows
 from colofast.live.broadcast import Order
 from colofast.live.settings import Settings
-from colofast.pipelines import colodiff_windows
+from colofast.pipelines.colodiff import windows as colodiff_windows
 
 
 def stream_frames(pipe, count, seed=0, **options):

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import colofast
 from colofast.models import EndoGen, EndoGenConfig
-from colofast.models.endogen import CLASS_TABLE
-from colofast.training.endogen_objective import NextTokenLoss
+from colofast.models.endogen.model import CLASS_TABLE
+from colofast.training.endogen.objective import NextTokenLoss
 from tests.checks import relative_error
 from tests.models.endogens import random_endogen, write_released_gpt
 

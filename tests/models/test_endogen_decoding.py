@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 import colofast
-from colofast.models import endogen_decoding
-from colofast.models.endogen import EndoGen
-from colofast.models.endogen_decoding import Decoder, empty_cache
+from colofast.models.endogen import decoding as endogen_decoding
+from colofast.models.endogen.decoding import Decoder, empty_cache
+from colofast.models.endogen.model import EndoGen
 from colofast.ops.sample_tokens import TokenSampling
 from tests import checks
 from tests.decoding import ROUTES, on_kernels, random_gpt

@@ -7,7 +7,7 @@ import pytest
 
 import colofast
 from colofast.models import DepthPilotConfig, EndoGenConfig, VQTokenizerConfig
-from colofast.pipelines.sources import DEMO_FOLDER
+from colofast.specs.colodiff import DEMO_FOLDER
 
 
 @pytest.mark.parametrize(

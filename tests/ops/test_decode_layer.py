@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import colofast
-from colofast.models.endogen import rope_table
+from colofast.models.endogen.transformer import rope_table
 from colofast.ops.decode_layer import LayerWeights, cached_attention, decode_layer_, decode_logits
 from tests import checks
 from tests.decoding import ROUTES, layer_inputs, layer_outputs, on_kernels

@@ -20,9 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import colofast
 from bench.rivals.autoencoder import random_vae
-from colofast.patching import autoencoder_rewrites as rewrites
-from colofast.patching.autoencoder_blocks import run_downsample
-from colofast.patching.pending import Pending
+from colofast.patching.autoencoder import rewrites
+from colofast.patching.autoencoder.blocks import run_downsample
+from colofast.patching.autoencoder.pending import Pending
 from tests import checks
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import colofast
 from bench.rivals.svd import random_unet
-from colofast.patching.svd import ClipCache, block_widths, run_unet
+from colofast.patching.svd.unet import ClipCache, block_widths, run_unet
 from colofast.sampling import GraphCache
 from tests import checks
 from tests.patching.subjects import Subject, assert_same, calls, reasons, shallow_svd, svd

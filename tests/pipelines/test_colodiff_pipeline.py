@@ -5,7 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import colofast
 from colofast.models import codec
-from colofast.pipelines import colodiff, colodiff_denoiser, decoding
+from colofast.pipelines import decoding
+from colofast.pipelines.colodiff import denoiser as colodiff_denoiser
+from colofast.pipelines.colodiff import pipeline as colodiff
 from colofast.pipelines.labels import label_indices
 from colofast.sampling import SAMPLERS, History, plan_steps
 from tests.checks import relative_error

@@ -12,7 +12,7 @@ from colofast.data import read_frames
 from colofast.data.phantom import PHANTOM_ATTRIBUTES, render_phantom
 from colofast.data.phantom.storing import phantom_labels
 from colofast.evaluation.classifier import train_classifier
-from colofast.pipelines.sources import model_folder
+from colofast.store.sources import model_folder
 
 UNSEEN = 10**9  # phantom seeds from here on were not in the demo's training
 

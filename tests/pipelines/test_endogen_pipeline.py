@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import colofast
-from colofast.pipelines import EndoGenPipeline, load_model, load_tokenizer, save_model
+from colofast.pipelines import EndoGenPipeline, load_tokenizer
+from colofast.store import load_model, save_model
 from tests.models.endogens import random_endogen, random_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import colofast
-from colofast.models import colodiff_fp8
+from colofast.models.colodiff import fp8 as colodiff_fp8
 from colofast.ops import fp8
 from tests import checks
 from tests.pipelines.streams import pixel_pipe, seeded, start, take

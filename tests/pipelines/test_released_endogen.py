@@ -9,7 +9,7 @@ import torch
 
 import colofast
 from colofast.cli import main
-from colofast.pipelines import download, load_model, sources
+from colofast.store import download, load_model, sources
 from tests.models.endogens import write_released_gpt, write_released_tokenizer
 
 NAME = "endogen-surgvisdom"

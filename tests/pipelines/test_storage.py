@@ -7,7 +7,7 @@ import torch
 
 import colofast
 from colofast.models import FrameCodec
-from colofast.pipelines import load_model, storage
+from colofast.store import folders, load_model
 from tests.models.subjects import random_model
 
 
@@ -44,7 +44,7 @@ def test_a_failed_save_leaves_nothing(pipe, tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(storage, "save_file", full_disk)
+    monkeypatch.setattr(folders, "save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         pipe.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colofast.pipelines import colodiff_windows
+from colofast.pipelines.colodiff import windows as colodiff_windows
 from colofast.sampling import NoiseSchedule, plan_steps
 from tests.checks import relative_error
 from tests.pipelines.streams import pixel_pipe, seeded, start, take

@@ -12,7 +12,7 @@ import torch
 import colofast
 from colofast.data.phantom import render_phantom
 from colofast.data.phantom.storing import phantom_labels
-from colofast.pipelines.colodiff_windows import count_context_frames
+from colofast.pipelines.colodiff.windows import count_context_frames
 from tests.checks import relative_error
 from tests.pipelines.streams import seeded, take
 

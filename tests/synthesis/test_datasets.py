@@ -20,7 +20,8 @@ from colofast.cli import main
 from colofast.data import SYNTHETIC_NOTICE, Clip, open_dataset, read_frames, write_dataset
 from colofast.data.provenance import groups_seen_by_generator
 from colofast.models import EndoGen, EndoGenConfig, FrameCodec, PixelCodec, VQTokenizer, VQTokenizerConfig
-from colofast.pipelines import ColoDiffPipeline, save_model
+from colofast.pipelines import ColoDiffPipeline
+from colofast.store import save_model
 from colofast.synthesis import generate_dataset
 from tests.clips import files_in, write_tiny_vae
 from tests.depthpilot.subjects import pixel_pipeline, some_depth, write_depth_estimator
@@ -58,7 +59,7 @@ def _work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)
-    save_model("model", tiny_model(), "none", fps=5)
+    save_model("model", tiny_model(), fps=5, vae="none")
     rows = [
         (Clip(f"clips/{name}", name, {"finding": finding, "light": "nbi"}, split), real_frames(n), some_depth(n))
         for n, (name, (finding, split)) in enumerate(PATIENTS.items())
@@ -224,7 +225,7 @@ def test_only_a_few_batches_are_ever_held():
 )
 def test_a_refusal_is_one_line_and_changes_nothing(capsys, options, message):
     run(f"{SMALL} -o out")
-    save_model("other", tiny_model(), "none", fps=5)
+    save_model("other", tiny_model(), fps=5, vae="none")
     before, _ = (files_in(Path()), sorted(Path().iterdir())), capsys.readouterr()
     assert main(f"{SMALL} {options}".split()) == 1
     assert re.fullmatch(f"error: .*{message}.*", capsys.readouterr().err.splitlines()[-1])
@@ -320,7 +321,7 @@ def test_endogen():
     sizes = {"depth": 1, "width": 64, "heads": 1, "vocab_size": 32, "grid_size": 2, "frames": 4, "downscale": 8}
     model = EndoGen(EndoGenConfig(**sizes, attributes=ATTRIBUTES))
     torch.nn.init.normal_(model.output.weight)
-    save_model("endogen", model, "tokenizer", fps=5)
+    save_model("endogen", model, fps=5, tokenizer="tokenizer")
     run("generate -m endogen --per-class 2 --source real --top-k 20 --lossless -o out")
     pipe, rows = load("endogen"), manifest("out")
     assert Counter(row["finding"] for row in rows) == {"normal": 2, "polyp": 2}

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,10 @@ from hypothesis import strategies as st
 
 from colofast.data import Clip, EncodedClip
 from colofast.models import ColoDiff, ColoDiffConfig
-from colofast.training.batches import batches, draw_sample
-from colofast.training.colodiff_objective import ColoDiffExamples, ColoDiffObjective
-from colofast.training.settings import LoopSettings
-from colofast.training.trainer import Trainer
+from colofast.options.training import LoopSettings
+from colofast.training.colodiff.objective import ColoDiffExamples, denoising_loss
+from colofast.training.examples.batches import batches, draw_sample
+from colofast.training.trainer import Objective, Trainer
 
 FINDING = {"finding": ("normal", "polyp")}
 SIGNAL = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0).float()
@@ -80,7 +82,7 @@ def test_loss_is_equation_7_on_the_frames_that_are_not_context(tmp_path, predict
         assert torch.equal(labels, batch["labels"])
         return target + torch.where(context, 1000, 2)[:, :, None, None, None]
 
-    loss = ColoDiffObjective(ColoDiff(examples.config), "vae", 8).loss(off_by_two, batch)
+    loss = denoising_loss(examples.config, off_by_two, batch)
     assert loss.item() == pytest.approx(4, rel=1e-4)
 
 
@@ -98,12 +100,12 @@ def test_a_clean_prediction_is_scored_as_its_v_up_to_a_cap_and_context_is_noised
 
     weights = 1 / (1 - SIGNAL[batch["timestep"]])  # v = (sqrt(signal) noisy - clean) / sqrt(1 - signal)
     assert weights.max() > 10
-    loss = ColoDiffObjective(ColoDiff(examples.config), "vae", 8).loss(off_by_two, batch)
+    loss = denoising_loss(examples.config, off_by_two, batch)
     assert loss.item() == pytest.approx(4 * weights.clamp(max=10).mean().item(), rel=1e-4)
 
 
 def make_trainer(examples, device, **settings):
-    objective = ColoDiffObjective(ColoDiff(examples.config), "vae", 8)
+    objective = Objective(ColoDiff(examples.config), partial(denoising_loss, examples.config), None)
     return Trainer(objective, LoopSettings(learning_rate=1e-3, **settings), Accelerator(), device)
 
 

@@ -15,12 +15,12 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from colofast.training.batches import batches, draw_sample
-from colofast.training.divergence import divergence
-from colofast.training.ema import WeightAverage
+from colofast.options.training import LoopSettings
+from colofast.training.examples.batches import batches, draw_sample
 from colofast.training.loop import fit
-from colofast.training.run_folder import RunFolder, RunState
-from colofast.training.settings import LoopSettings
+from colofast.training.optimizers import WeightAverage
+from colofast.training.runs.divergence import divergence
+from colofast.training.runs.folder import RunFolder, RunState
 from colofast.training.trainer import Trainer
 from tests.clips import files_in
 

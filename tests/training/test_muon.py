@@ -3,9 +3,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from colofast.options.training import LoopSettings
 from colofast.training.muon import Muon
 from colofast.training.optimizers import build_optimizers, restore_optimizer_state
-from colofast.training.settings import LoopSettings
 from tests.checks import relative_error
 
 

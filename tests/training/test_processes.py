@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from colofast.data import SYNTHETIC_NOTICE, Annotated, Clip, write_dataset
-from colofast.training.run_folder import RunFolder
+from colofast.training.runs.folder import RunFolder
 from tests.recordings import tissue
 from tests.training.each_model import MODELS, train
 

@@ -9,15 +9,15 @@ import torch
 
 from colofast import training
 from colofast.data import Clip, fit_frame, write_dataset
-from colofast.pipelines import load_model
-from colofast.training import ColoDiffRecipe, train_colodiff
-from colofast.training.balancing import BalancedExamples
-from colofast.training.batches import draw_sample
+from colofast.specs import SPECS
+from colofast.store import load_model
+from colofast.training import train_colodiff
 from colofast.training.config_files import shipped_configs
-from colofast.training.run_folder import RunFolder
+from colofast.training.examples.batches import draw_sample
+from colofast.training.examples.windows import BalancedExamples, Windows
+from colofast.training.runs.folder import RunFolder
 from colofast.training.session import Session
 from colofast.training.trainer import Trainer
-from colofast.training.windows import Windows
 from tests.clips import files_in, flat_clip, write_class_folders, write_frames
 from tests.recordings import is_only_tissue, screen, tissue
 
@@ -41,7 +41,7 @@ def pixels(tmp_path):
     """The training clips of a folder, as the frames that a model is given."""
 
     def encode(data, **options):
-        session = Session(ColoDiffRecipe, tmp_path / data, tmp_path / "run", cache=tmp_path / "cache", **options)
+        session = Session(SPECS["ColoDiff"], tmp_path / data, tmp_path / "run", cache=tmp_path / "cache", **options)
         return session.encode(np.asarray, "pixels", 24, 24, 4).training
 
     return encode

@@ -10,7 +10,7 @@ import torch
 import colofast
 from colofast.data import Clip, write_dataset
 from colofast.models import ColoDiff, FrameCodec
-from colofast.pipelines import load_model
+from colofast.store import load_model
 from colofast.training import train_colodiff
 from tests.clips import files_in, flat_clip, write_class_folders, write_frames, write_tiny_vae
 

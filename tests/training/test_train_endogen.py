@@ -1,22 +1,21 @@
 """From frame folders to a tokenizer and an EndoGen that samples, on the `device` fixture."""
 
-import dataclasses
 import shutil
 
 import numpy as np
 import pytest
 import torch
-import typer
 
 import colofast
-from colofast.cli import app, main
+from colofast.cli import main
 from colofast.data.phantom import render_phantom
-from colofast.models import EndoGenConfig, VQTokenizer
-from colofast.models.endogen import CLASS_TABLE
+from colofast.models import VQTokenizer
+from colofast.models.endogen.model import CLASS_TABLE
 from colofast.models.sgp import pack_frames
-from colofast.pipelines import load_model, load_tokenizer, save_model
-from colofast.training import EndoGenRecipe, TokenizerRecipe, train_endogen, train_tokenizer
-from colofast.training.endogen_objective import EndoGenExamples
+from colofast.pipelines import load_tokenizer
+from colofast.store import load_model, save_model
+from colofast.training import train_endogen, train_tokenizer
+from colofast.training.endogen.objective import EndoGenExamples
 from colofast.training.session import Session
 from tests.clips import files_in, write_frames
 from tests.models.endogens import random_tokenizer, write_released_gpt, write_released_tokenizer
@@ -181,16 +180,3 @@ def test_mistakes_are_refused_before_any_clip_is_encoded(train, data, tmp_path, 
         with pytest.raises(ValueError, match=message):
             train_tokenizer(data, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(("name", "recipe"), [("endogen", EndoGenRecipe), ("tokenizer", TokenizerRecipe)])
-def test_each_field_has_an_option_whose_help_gives_the_real_default(name, recipe):
-    helps = {option.name: option.help for option in typer.main.get_command(app).commands["train"].commands[name].params}
-    for field in (
-        field for field in dataclasses.fields(recipe) if field.name not in ("height", "width", "reads_as_before")
-    ):
-        default = getattr(EndoGenConfig, field.name, None) if name == "endogen" else None
-        default = default if field.default is None else field.default
-        assert field.name in helps
-        if isinstance(default, int | float) and not isinstance(default, bool):
-            assert helps[field.name].endswith(f" {default}]")

@@ -16,7 +16,6 @@ from colofast.data.cache import annotation_digest, content_digest
 from colofast.data.dataset import Dataset, open_dataset, warn_of_left_out
 from colofast.data.depth_direction import check_depth_direction
 from colofast.data.finding import ANNOTATION_KINDS
-from colofast.data.framing import check_framing
 from colofast.data.holdout import check_shares
 from colofast.data.labels import Clip, attributes_of, name_some
 from colofast.data.preparing.cutting import Cut, Cutting, Source, cut, cut_key
@@ -26,12 +25,12 @@ from colofast.data.preparing.summary import Summary, write_reports
 from colofast.data.reading import frame_rate, natural_key, read_frames
 from colofast.data.screening import as_left_out, check_most_stay
 from colofast.data.writing import check_fps
+from colofast.options.reading import MAX_FRAMES, PrepareOptions
 from colofast.outputs import check_apart, holding_output
 from colofast.progress import progress_bar
 from colofast.workers import default_workers
 
 DEFAULT_SIDE, DEFAULT_FRAMES = 256, 16  # the largest that the three papers train at
-MAX_SIDE, MAX_FRAMES, MAX_WORKERS = 4096, 256, 256
 
 
 @holding_output
@@ -39,52 +38,38 @@ def prepare(
     videos: str | Path,
     output: str | Path,
     *,
-    height: int | None = None,
-    width: int | None = None,
-    frames: int | None = None,
-    frame_interval: int = 1,
-    fps: float | None = None,
-    crop: str = "auto",
-    clean: bool = True,
-    screen: str | None = None,
-    lossless: bool = False,
-    val: float | None = None,
-    test: float | None = None,
-    labels: str | Path | None = None,
-    layout: str = "auto",
-    attributes: Sequence[str] = (),
-    patient: str | None = None,
-    masks: str | Path | None = None,
-    depth: str | Path | None = None,
-    inverse_depth: bool | None = None,
-    workers: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    **options: Any,
 ) -> Summary:
-    """Writes a dataset at `output`, or finishes or updates the one that an earlier call wrote there.
+    """Cuts recordings into a dataset at `output`, or finishes or updates the one that an earlier call wrote there.
 
-    The options are those of `colofast prepare`. `fps` is the rate of folders of frames, which have none of their own.
+    Args:
+        videos: Class folders, videos with a label table, or a public dataset.
+        output: The dataset's folder.
+        overwrite: Whether to replace what other settings gave.
+        progress: Whether to show a progress bar.
+        **options: Those of `colofast prepare`, with underscores, and `height` and `width` for `--size`.
+
+    Returns:
+        The clips, and what was left out.
     """
-    limits = {"height": MAX_SIDE, "width": MAX_SIDE, "frames": MAX_FRAMES, "frame_interval": 10_000}
-    _check_counts(limits | {"workers": MAX_WORKERS}, (height, width, frames, frame_interval, workers))
-    if (height is None) != (width is None):
-        raise ValueError("give both height and width, or neither")
-    check_framing(crop, clean, screen)
+    asked = PrepareOptions(**options)
+    fps, val, test, interval = asked.fps, asked.val, asked.test, asked.frame_interval
     check_shares(val, test)
-    dataset = open_dataset(
-        videos, labels=labels, layout=layout, attributes=attributes, patient=patient, stills=frames == 1, fps=fps
-    )
-    for kind, place in ("masks", masks), ("depth", depth):
+    dataset = open_dataset(videos, **asked.for_opening(), stills=asked.frames == 1, fps=fps)
+    for kind, place in ("masks", asked.masks), ("depth", asked.depth):
         dataset = dataset.with_annotations(kind, Path(place)) if place else dataset
     recordings = [*dataset.clips, *dataset.unreadable]
-    check_apart(output, [dataset.root, labels, masks, depth, *map(dataset.path, recordings)])
-    check_fps((dataset.fps if fps is None else fps) / frame_interval)
+    check_apart(output, [dataset.root, asked.labels, asked.masks, asked.depth, *map(dataset.path, recordings)])
+    check_fps((dataset.fps if fps is None else fps) / interval)
     if not dataset.description:  # stored depth has been turned the right way
-        check_depth_direction(dataset, dataset.clips, inverse_depth)
+        check_depth_direction(dataset, dataset.clips, asked.inverse_depth)
 
-    own_frames, own_height, own_width = _default_shape(dataset, frame_interval)
-    framing = dataset.framing(height or own_height, width or own_width, frame_interval, clean, crop, screen)
-    cutting = Cutting(framing, frames or own_frames, lossless, bool(inverse_depth))
+    frames, height, width = _default_shape(dataset, interval)
+    size = asked.height or height, asked.width or width
+    framing = dataset.framing(*size, interval, asked.clean, asked.crop, asked.screen)
+    cutting = Cutting(framing, asked.frames or frames, asked.lossless, bool(asked.inverse_depth))
     settings = asdict(cutting)
     settings = settings.pop("framing") | settings | {"fps": fps, "val": val, "test": test}
     del settings["scenes"]  # it follows from `clean`
@@ -92,7 +77,7 @@ def prepare(
     earlier = folder.earlier_splits()
     lasting_splits(dataset.clips, {}, earlier, val, test)  # so that what is wrong with them shows before the slow work
     folder.begin()
-    done, reused, failed = _cut_all(dataset, cutting, fps or dataset.fps, folder, workers, progress)
+    done, reused, failed = _cut_all(dataset, cutting, fps or dataset.fps, folder, asked.workers, progress)
     try:
         dropped = {clip.name: done[clip.name].dropped for clip in dataset.clips if clip.name in done}
         check_most_stay(
@@ -153,12 +138,6 @@ def _is_cut_short(now: Cut, before: Cut) -> bool:
     """Whether it is another file, which begins as the earlier did and gives fewer clips."""
     same_start = not before.looks or np.allclose(now.looks[0], before.looks[0], atol=0.01)
     return now.content != before.content and len(now.starts) < len(before.starts) and same_start
-
-
-def _check_counts(limits: Mapping[str, int], values: Sequence[int | None]) -> None:
-    for (name, most), value in zip(limits.items(), values, strict=True):
-        if value is not None and not 1 <= value <= most:
-            raise ValueError(f"{name} must be from 1 to {most}, got {value}")
 
 
 def _default_shape(dataset: Dataset, frame_interval: int) -> tuple[int, int, int]:

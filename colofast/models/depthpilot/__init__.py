@@ -1,0 +1,1 @@
+"""DepthPilot, and the frozen parts that only it uses."""

@@ -1,0 +1,1 @@
+"""EndoGen: its transformer, decoding, and the model that joins them."""

@@ -1,0 +1,1 @@
+"""LlamaGen's VQ tokenizer."""

@@ -1,0 +1,1 @@
+"""diffusers' AutoencoderKL, and the convolutional steps that SVD and the tokenizer share with it."""

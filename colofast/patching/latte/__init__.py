@@ -1,0 +1,1 @@
+"""Latte and Endora, as their authors released them and as diffusers has them."""

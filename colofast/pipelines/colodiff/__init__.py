@@ -1,0 +1,1 @@
+"""Sampling ColoDiff, in clips and in streams."""

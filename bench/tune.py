@@ -21,7 +21,7 @@ from bench.registry import Sweep, case_modules
 from bench.timing import as_tensors, time_in_graph
 from bench.workers import default_count, run_jobs
 from colofast.files import staged
-from colofast.kernels import launch
+from colofast.kernels import launch, tables
 
 DEVICE = torch.device("cuda")
 NOISE = 0.01  # a candidate must beat the present configuration by this share
@@ -48,7 +48,7 @@ def _trying(kernel: str, config: launch.Config | None) -> Iterator[tuple[list[st
     """Serve `config` for every key of `kernel`. Yields the keys asked for and the compiled kernels launched."""
     keys: list[str] = []
     compiled: list[Any] = []
-    table, real_run = launch.config_table(launch.describe(DEVICE).architecture), triton.JITFunction.run
+    table, real_run = tables.config_table(launch.describe(DEVICE).architecture), triton.JITFunction.run
 
     class Entries:
         def get(self, key: str, default: launch.Config) -> launch.Config:
@@ -61,7 +61,7 @@ def _trying(kernel: str, config: launch.Config | None) -> Iterator[tuple[list[st
 
     entries = table | {kernel: Entries()}
     with (
-        mock.patch.object(launch, "config_table", lambda _: entries),
+        mock.patch.object(tables, "config_table", lambda _: entries),
         mock.patch.object(triton.JITFunction, "run", run),
     ):
         yield keys, compiled
@@ -115,7 +115,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU")
-    path = launch.CONFIG_FOLDER / f"{launch.describe(DEVICE).architecture}.json"
+    path = tables.CONFIG_FOLDER / f"{launch.describe(DEVICE).architecture}.json"
     chosen = {index: sweep for index, sweep in enumerate(_sweeps()) if re.search(options.pattern, sweep.kernel)}
     jobs = [(index, candidate) for index, sweep in chosen.items() for candidate in range(-1, len(sweep.candidates))]
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, describe, launch, tuned
+from colofast.kernels.launch import Config, describe, launch
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.decode_launch import await_inputs, overlap_options, size_key
-from colofast.kernels.launch import describe, launch, tuned
+from colofast.kernels.launch import describe, launch
+from colofast.kernels.tables import tuned
 
 MOST_SPLITS = 16
 VECTOR = tl.constexpr(8)

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from colofast.kernels.launch import Config, precision_key, tuned
+from colofast.kernels.launch import Config, precision_key
+from colofast.kernels.tables import tuned
 
 # Reasoned, not measured: `python -m bench.tune decode_route` overrides both for the GPU that it runs on.
 MOST_MATVEC_ROWS, MOST_FUSED_ROWS = 4, 128

@@ -22,7 +22,8 @@ from torch import Tensor
 from colofast.kernels.decode_attention import decode_attention, load_merged
 from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
 from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Plan, Route, await_inputs, overlap_options, size_key
-from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch, tuned
+from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

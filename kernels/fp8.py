@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.gelu_mlp import gelu_gate
-from colofast.kernels.launch import launch, tuned
+from colofast.kernels.launch import launch
+from colofast.kernels.tables import tuned
 
 LARGEST = tl.constexpr(448.0)  # in e4m3
 SMALLEST_PEAK = tl.constexpr(1e-12)  # a row of zeros must not divide by zero

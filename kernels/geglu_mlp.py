@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch, tuned
+from colofast.kernels.launch import launch
 from colofast.kernels.row_bands import Bands, band, band_tile
+from colofast.kernels.tables import tuned
 
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))

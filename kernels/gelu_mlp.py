@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch, tuned
+from colofast.kernels.launch import launch
+from colofast.kernels.tables import tuned
 
 # With u = LINEAR x + CUBIC x³, the tanh GELU is x sigmoid(u).
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))

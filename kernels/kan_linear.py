@@ -15,7 +15,8 @@ from triton import cdiv, next_power_of_2
 from colofast.kernels.kan_expanded import _kan_expanded_kernel
 from colofast.kernels.kan_fused import _kan_fused_dw_kernel, _kan_fused_dx_kernel, _kan_fused_fwd_kernel
 from colofast.kernels.kan_packing import _kan_pack_kernel, _kan_unpack_kernel
-from colofast.kernels.launch import Config, describe, dot_precision, launch, precision_key, tuned
+from colofast.kernels.launch import Config, describe, dot_precision, launch, precision_key
+from colofast.kernels.tables import tuned
 
 OUTPUT_CLASSES = (64, 128, 256, 384, 768)  # layers are tuned by the first of these that their outputs fit
 DEFAULT_FUSED_OUTPUTS = 256  # where an architecture has no table

@@ -1,8 +1,6 @@
-"""What every launcher needs from the host: the GPU's traits, its tuned configuration, and the launch itself."""
+"""What every launcher needs from the host: the GPU's traits, and the launch itself."""
 
 import functools
-import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +8,6 @@ import torch
 Config = dict[str, int]
 # For kernels where ptxas, left to itself, picks a low register limit and then spills to meet it.
 ALL_REGISTERS: Config = {"maxnreg": 255}
-CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
 
 
 class Gpu(NamedTuple):
@@ -29,21 +26,6 @@ def _query(device: torch.device) -> Gpu:
 def describe(device: torch.device) -> Gpu:
     """The GPU that kernels are configured for. Ahead-of-time compilation replaces `_query` to name another."""
     return _query(device)
-
-
-@functools.cache
-def config_table(architecture: str) -> dict[str, dict[str, Config]]:
-    """kernel name -> key -> configuration, as `python -m bench.tune` measured it on that architecture."""
-    path = CONFIG_FOLDER / f"{architecture}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
-
-
-def tuned(name: str, key: str, default: Config, device: torch.device) -> Config:
-    """The configuration measured for `key`, or else `default`, which must fit any GPU (99 KB of shared memory).
-
-    A key names a class of inputs, such as "half dim=64". There is no autotuning at run time: it breaks graph capture.
-    """
-    return default | config_table(describe(device).architecture).get(name, {}).get(key, {})
 
 
 def precision_key(dtype: torch.dtype) -> str:

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.fp8 import store_fp8_row
-from colofast.kernels.launch import ALL_REGISTERS, describe, launch, tuned
+from colofast.kernels.launch import ALL_REGISTERS, describe, launch
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch, tuned
+from colofast.kernels.launch import launch
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

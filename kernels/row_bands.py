@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, precision_key, tuned
+from colofast.kernels.launch import Config, precision_key
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch, tuned
+from colofast.kernels.launch import launch
+from colofast.kernels.tables import tuned
 
 LARGEST_VOCABULARY = 16384
 HALVINGS_BY_VALUE = tl.constexpr(20)

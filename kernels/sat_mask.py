@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, launch, precision_key, tuned
+from colofast.kernels.launch import Config, launch, precision_key
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

@@ -26,7 +26,8 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import ALL_REGISTERS, Config, launch, precision_key, tuned
+from colofast.kernels.launch import ALL_REGISTERS, Config, launch, precision_key
+from colofast.kernels.tables import tuned
 
 
 @triton.jit

@@ -21,7 +21,8 @@ from colofast.progress import progress_bar
 from colofast.workers import map_in_threads
 
 NO_PROOF = (
-    "No flag is no proof of privacy. The check finds frames that repeat a real frame, also re-encoded, resized, "
+    "A clip that is not flagged may still reveal a patient. "
+    "The check finds frames that repeat a real frame, also re-encoded, resized, "
     "recoloured, mirrored, turned, shifted or cropped. It can miss one that is warped or blended with others, and a "
     "patient can be recognisable in a frame that copies nothing."
 )

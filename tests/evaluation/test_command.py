@@ -67,7 +67,7 @@ def test_the_page_is_self_contained_and_shows_the_figures_of_the_json(run, tmp_p
     assert status == 3 and "may copy real video: clips/0" in said and "asserted by the user" in said
     page, figures = Page(tmp_path / "report"), json.loads((tmp_path / "report/report.json").read_text())
     assert (figures["format"], figures["format_version"]) == ("colofast-evaluation", 1)
-    assert "No flag is no proof of privacy" in page.text and "Too few clips for this score" in page.text
+    assert "may still reveal a patient" in page.text and "Too few clips for this score" in page.text
     for score in figures["scores"]:
         assert score["name"] in page.text
         assert all(f"{score[key]:.4g}" in page.text for key in ("value", "real_halves") if score[key] is not None)

@@ -56,10 +56,16 @@ def provenance(device: torch.device) -> dict[str, str]:
 @functools.cache
 def sources_digest() -> str:
     """Changes with the kernels, their tables and the ops that choose them, but not with Python's comments or layout."""
-    code = [ast.dump(ast.parse(path.read_text("utf-8"))) for folder in ("kernels", "colofast/ops")
-            for path in sorted((ROOT / folder).glob("*.py"))]  # fmt: skip
-    texts = [path.read_text("utf-8") for pattern in ("kernels/configs/*.json", "csrc/**/*.h", "csrc/**/*.cpp")
-             for path in sorted(ROOT.glob(pattern))]  # fmt: skip
+    code = [
+        ast.dump(ast.parse(path.read_text("utf-8")))
+        for folder in ("kernels", "colofast/ops")
+        for path in sorted((ROOT / folder).glob("*.py"))
+    ]
+    texts = [
+        path.read_text("utf-8")
+        for pattern in ("kernels/configs/*.json", "csrc/**/*.h", "csrc/**/*.cpp")
+        for path in sorted(ROOT.glob(pattern))
+    ]
     return hashlib.sha256("".join(code + texts).encode()).hexdigest()[:10]
 
 

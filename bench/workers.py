@@ -114,9 +114,13 @@ def _warm_round(
 
 
 def run_jobs(
-    jobs: Iterable[Any], warm: Callable[[Any], Any] | None, measure: Callable[[Any], Any], device: torch.device,
-    count: int, seconds: float,
-) -> Iterator[tuple[Any, Any, Any]]:  # fmt: skip
+    jobs: Iterable[Any],
+    warm: Callable[[Any], Any] | None,
+    measure: Callable[[Any], Any],
+    device: torch.device,
+    count: int,
+    seconds: float,
+) -> Iterator[tuple[Any, Any, Any]]:
     """Yields (job, what `warm` gave, what `measure` gave), in order, for the jobs that fit in `seconds`."""
     pending, deadline = deque(jobs), time.monotonic() + seconds
     workers = [_Worker(device) for _ in range(min(count if warm else 1, len(pending)))]

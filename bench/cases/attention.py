@@ -111,9 +111,14 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         # Forward reads q, k, v and embed and writes the output; backward reads those and dout, and writes 3 or 4.
         for mode, work, tensors in ("forward", 1, 4 + shape.embed), ("train", 3.5, 11 + 3 * shape.embed):
             yield Workload(
-                case, str(shape), dtype, mode, partial(build, shape, dtype, mode),  # type: ignore[arg-type]
-                flops=work * flops, bytes=tensors * elements * dtype.itemsize,
-            )  # fmt: skip
+                case,
+                str(shape),
+                dtype,
+                mode,
+                partial(build, shape, dtype, mode),  # type: ignore[arg-type]
+                flops=work * flops,
+                bytes=tensors * elements * dtype.itemsize,
+            )
 
 
 def tuning_call(shape: Shape, mode: str, device: torch.device) -> Call:

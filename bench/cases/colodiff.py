@@ -175,22 +175,39 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         is_clip_only = is_large and scale == "cpu"  # each of its other workloads would take a CPU minutes
         for fp8 in (False, True) if is_large and not is_clip_only and not lacks_fp8() else (False,):
             yield Workload(
-                case + "_fp8" * fp8, shape, dtype, "sample", partial(build_sampling, scale, config, dtype, fp8),
+                case + "_fp8" * fp8,
+                shape,
+                dtype,
+                "sample",
+                partial(build_sampling, scale, config, dtype, fp8),
                 flops=steps * transformer_flops(config, fp8) + frames * per_frame,
-                graph=False, headline=True, tolerance=0.1 if fp8 else 1e-2,
-            )  # fmt: skip
+                graph=False,
+                headline=True,
+                tolerance=0.1 if fp8 else 1e-2,
+            )
         if is_clip_only:
             continue
         if is_large:
             new = frames - count_context_frames(config, frames, None)
             yield Workload(
-                "colodiff_stream_640x512", f"{shape} new={new}", dtype, "sample",
+                "colodiff_stream_640x512",
+                f"{shape} new={new}",
+                dtype,
+                "sample",
                 partial(build_streaming, scale, config, dtype),
-                flops=steps * transformer_flops(config) + new * per_frame, graph=False, headline=True, tolerance=1e-2,
-            )  # fmt: skip
+                flops=steps * transformer_flops(config) + new * per_frame,
+                graph=False,
+                headline=True,
+                tolerance=1e-2,
+            )
         clips = 1 if is_large else batch
         yield Workload(
-            "train_colodiff" + "_640x512" * is_large, f"{size} B={clips}", training_dtype, "train",
+            "train_colodiff" + "_640x512" * is_large,
+            f"{size} B={clips}",
+            training_dtype,
+            "train",
             partial(build_training, clips, config, training_dtype),
-            flops=3 * clips * transformer_flops(config), graph=False, headline=not is_large,
-        )  # fmt: skip
+            flops=3 * clips * transformer_flops(config),
+            graph=False,
+            headline=not is_large,
+        )

@@ -176,12 +176,25 @@ def workloads(scale: Scale) -> Iterator[Workload]:
     setting, on_gpu = SETTINGS[scale], scale == "gpu"
     dtype = torch.float16 if on_gpu else torch.float32
     yield Workload(
-        "depthpilot_256", f"{setting} steps={setting.steps} guidance={GUIDANCE:g}", dtype, "sample",
+        "depthpilot_256",
+        f"{setting} steps={setting.steps} guidance={GUIDANCE:g}",
+        dtype,
+        "sample",
         partial(build_sampling, setting, dtype),
-        flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS), graph=False, headline=True, tolerance=2e-2,
-    )  # fmt: skip
+        flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS),
+        graph=False,
+        headline=True,
+        tolerance=2e-2,
+    )
     setting, dtype = TRAINING[scale], torch.bfloat16 if on_gpu else torch.float32
     yield Workload(
-        "train_depthpilot", f"{setting} B=1 stage=2", dtype, "train", partial(build_training, setting, dtype),
-        flops=on_gpu * STAGE_2_FLOPS, graph=False, headline=True, tolerance=0.1 if on_gpu else None,
-    )  # fmt: skip
+        "train_depthpilot",
+        f"{setting} B=1 stage=2",
+        dtype,
+        "train",
+        partial(build_training, setting, dtype),
+        flops=on_gpu * STAGE_2_FLOPS,
+        graph=False,
+        headline=True,
+        tolerance=0.1 if on_gpu else None,
+    )

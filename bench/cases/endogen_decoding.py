@@ -65,10 +65,17 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         weights = config.width * (config.depth * (4 * config.width + 3 * config.hidden) + vocab)
         cache = clips * config.depth * config.width * (tokens + 1)
         yield Workload(
-            f"endogen_b{clips}", f"preset={preset} B={clips} tokens={tokens} top_k={top_k} guidance=1", dtype, "sample",
-            partial(build, clips, setting, dtype), flops=2 * tokens * (clips * weights + cache),
-            bytes=tokens * (weights + cache) * dtype.itemsize, graph=False, headline=True, tolerance=1e-2,
-        )  # fmt: skip
+            f"endogen_b{clips}",
+            f"preset={preset} B={clips} tokens={tokens} top_k={top_k} guidance=1",
+            dtype,
+            "sample",
+            partial(build, clips, setting, dtype),
+            flops=2 * tokens * (clips * weights + cache),
+            bytes=tokens * (weights + cache) * dtype.itemsize,
+            graph=False,
+            headline=True,
+            tolerance=1e-2,
+        )
 
 
 def step_call(rows: int, device: torch.device, preset: str = "B", dtype: torch.dtype = torch.bfloat16) -> Call:

@@ -88,9 +88,14 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         (linear_cross_entropy, f" vocab={size.vocab}", 6 * values * size.vocab, 0),
     ]:
         yield Workload(
-            op.__name__, f"rows={size.rows} width={size.width}{extra}", dtype, "train", partial(build, op, size, dtype),
-            flops=flops, bytes=tensors * values * dtype.itemsize,
-        )  # fmt: skip
+            op.__name__,
+            f"rows={size.rows} width={size.width}{extra}",
+            dtype,
+            "train",
+            partial(build, op, size, dtype),
+            flops=flops,
+            bytes=tensors * values * dtype.itemsize,
+        )
 
 
 def tuning_call(op: Callable[..., Subject], device: torch.device) -> Call:

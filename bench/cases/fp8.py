@@ -50,9 +50,14 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         ("modulated_norm_to_fp8", build_norm, model_width, 3),
     ):
         yield Workload(
-            case, f"rows={rows} width={width}", dtype, "forward", partial(build, rows, width, dtype),
-            bytes=rows * width * (tensors * dtype.itemsize + 1), tolerance=TOLERANCE,
-        )  # fmt: skip
+            case,
+            f"rows={rows} width={width}",
+            dtype,
+            "forward",
+            partial(build, rows, width, dtype),
+            bytes=rows * width * (tensors * dtype.itemsize + 1),
+            tolerance=TOLERANCE,
+        )
 
 
 def tuning_call(width: int, device: torch.device) -> Call:

@@ -136,20 +136,43 @@ def workloads(scale: Scale) -> Iterator[Workload]:
     dtype, training_dtype = (torch.float16, torch.bfloat16) if on_gpu else (torch.float32, torch.float32)
     tolerance = 2e-2 if on_gpu else None  # rounding adds up over the layers, in eager's result as well
     yield Workload(
-        "svd_1024x576", f"{setting} steps={setting.steps} guidance=3", dtype, "sample",
+        "svd_1024x576",
+        f"{setting} steps={setting.steps} guidance=3",
+        dtype,
+        "sample",
         partial(build_sampling, setting, dtype),
-        flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS), graph=False, headline=True, tolerance=2e-2,
-    )  # fmt: skip
+        flops=on_gpu * (2 * setting.steps * PASS_FLOPS + DECODER_FLOPS),
+        graph=False,
+        headline=True,
+        tolerance=2e-2,
+    )
     yield Workload(
-        "svd_unet", f"{parts} B=2", dtype, "forward", partial(build_denoising, parts, False, dtype),
-        flops=on_gpu * 2 * PASS_FLOPS, headline=not on_gpu, tolerance=tolerance,
-    )  # fmt: skip
+        "svd_unet",
+        f"{parts} B=2",
+        dtype,
+        "forward",
+        partial(build_denoising, parts, False, dtype),
+        flops=on_gpu * 2 * PASS_FLOPS,
+        headline=not on_gpu,
+        tolerance=tolerance,
+    )
     yield Workload(
-        "svd_unet", f"{setting} B=1 checkpointed", training_dtype, "train",
+        "svd_unet",
+        f"{setting} B=1 checkpointed",
+        training_dtype,
+        "train",
         partial(build_denoising, setting, True, training_dtype),
-        flops=on_gpu * 3 * PASS_FLOPS, graph=False, tolerance=0.1 if on_gpu else None,
-    )  # fmt: skip
+        flops=on_gpu * 3 * PASS_FLOPS,
+        graph=False,
+        tolerance=0.1 if on_gpu else None,
+    )
     yield Workload(
-        "svd_decode", str(parts), dtype, "forward", partial(build_decoding, parts, dtype),
-        flops=on_gpu * DECODER_FLOPS, headline=not on_gpu, tolerance=tolerance,
-    )  # fmt: skip
+        "svd_decode",
+        str(parts),
+        dtype,
+        "forward",
+        partial(build_decoding, parts, dtype),
+        flops=on_gpu * DECODER_FLOPS,
+        headline=not on_gpu,
+        tolerance=tolerance,
+    )

@@ -47,7 +47,12 @@ def workloads(scale: Scale) -> Iterator[Workload]:
     preset, frames, side = SETTINGS[scale]
     for case, encodes in ("tokenizer_decode", False), ("tokenizer_encode", True):
         yield Workload(
-            case, f"preset={preset} size={side}x{side} F={frames}", torch.float32, "forward",
+            case,
+            f"preset={preset} size={side}x{side} F={frames}",
+            torch.float32,
+            "forward",
             partial(build, preset, frames, side, encodes),
-            graph=False, headline=True, tolerance=TOKEN_TOLERANCE if encodes else None,
-        )  # fmt: skip
+            graph=False,
+            headline=True,
+            tolerance=TOKEN_TOLERANCE if encodes else None,
+        )

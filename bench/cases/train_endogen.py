@@ -66,6 +66,12 @@ def workloads(scale: Scale) -> Iterator[Workload]:
     # Multiplications for each token: the matrices, and causal attention over half of the clip.
     products = config.width * (config.depth * (4 * config.width + 3 * config.hidden + tokens) + vocab)
     yield Workload(
-        "train_endogen", f"preset={preset} B={clips} tokens={tokens} vocab={vocab}", dtype, "train",
-        partial(build, setting, dtype), flops=6 * clips * tokens * products, graph=False, headline=True,
-    )  # fmt: skip
+        "train_endogen",
+        f"preset={preset} B={clips} tokens={tokens} vocab={vocab}",
+        dtype,
+        "train",
+        partial(build, setting, dtype),
+        flops=6 * clips * tokens * products,
+        graph=False,
+        headline=True,
+    )

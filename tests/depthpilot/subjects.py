@@ -63,13 +63,23 @@ def write_depth_estimator(folder, kind="relative"):
 
     torch.manual_seed(0)
     backbone = Dinov2Config(
-        hidden_size=8, num_hidden_layers=2, num_attention_heads=1, image_size=28, out_indices=[1, 2],
+        hidden_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=1,
+        image_size=28,
+        out_indices=[1, 2],
         reshape_hidden_states=False,
-    )  # fmt: skip
+    )
     config = DepthAnythingConfig(
-        backbone_config=backbone, reassemble_hidden_size=8, reassemble_factors=[2, 1], neck_hidden_sizes=[4, 4],
-        fusion_hidden_size=4, head_hidden_size=4, depth_estimation_type=kind, initializer_range=0.2,
-    )  # fmt: skip
+        backbone_config=backbone,
+        reassemble_hidden_size=8,
+        reassemble_factors=[2, 1],
+        neck_hidden_sizes=[4, 4],
+        fusion_hidden_size=4,
+        head_hidden_size=4,
+        depth_estimation_type=kind,
+        initializer_range=0.2,
+    )
     network = DepthAnythingForDepthEstimation(config)
     network.head.conv3.weight.data.abs_()  # or its last ReLU could leave nothing
     network.head.conv3.bias.data.fill_(0.1)

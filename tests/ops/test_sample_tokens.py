@@ -76,9 +76,13 @@ def test_the_kernel_keeps_exactly_the_tokens_that_a_sort_keeps(device, name):
 
 
 @given(
-    st.sampled_from([1, 2, 37, 512]), st.integers(0, 40), st.sampled_from([0.0, 0.3, 0.9, 1.0]),
-    st.sampled_from([0, 1e-45, 0.5, 1, 3, math.inf]), st.sampled_from([1, 3]), st.booleans(),
-)  # fmt: skip
+    st.sampled_from([1, 2, 37, 512]),
+    st.integers(0, 40),
+    st.sampled_from([0.0, 0.3, 0.9, 1.0]),
+    st.sampled_from([0, 1e-45, 0.5, 1, 3, math.inf]),
+    st.sampled_from([1, 3]),
+    st.booleans(),
+)
 def test_the_kernel_draws_what_the_reference_draws(device, vocab, top_k, top_p, temperature, guidance, tied):
     logits = 2 * torch.randn(3, vocab, device=device)
     inputs = logits.round() if tied else logits, random_noise(3, vocab, device)
@@ -129,9 +133,16 @@ def test_an_empty_batch_and_opcheck(device):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("top_k", -1), ("top_k", 2.5), ("top_p", 1.1), ("top_p", math.nan), ("temperature", -1), ("temperature", "1"),
-     ("guidance_scale", math.inf)],
-)  # fmt: skip
+    [
+        ("top_k", -1),
+        ("top_k", 2.5),
+        ("top_p", 1.1),
+        ("top_p", math.nan),
+        ("temperature", -1),
+        ("temperature", "1"),
+        ("guidance_scale", math.inf),
+    ],
+)
 def test_bad_settings_are_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be .*, not {value!r}"):
         TokenSampling(**{name: value})

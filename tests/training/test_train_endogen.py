@@ -22,8 +22,10 @@ from tests.models.endogens import random_tokenizer, write_released_gpt, write_re
 
 COLOURS = np.array([(230, 40, 40), (40, 230, 40), (40, 40, 230), (230, 230, 40)], np.uint8)
 # The same frames in another order, so that only their order tells the labels apart.
-CLIPS = {name: COLOURS[order, None, None].repeat(8, 1).repeat(8, 2) for name, order in
-         {"normal": [0, 1, 2, 3], "polyp": [2, 0, 3, 1]}.items()}  # fmt: skip
+CLIPS = {
+    name: COLOURS[order, None, None].repeat(8, 1).repeat(8, 2)
+    for name, order in {"normal": [0, 1, 2, 3], "polyp": [2, 0, 3, 1]}.items()
+}
 
 
 @pytest.fixture(scope="module")

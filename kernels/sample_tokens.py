@@ -72,10 +72,19 @@ def _first_largest(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sample_tokens_kernel(
-    logits_ptr: tl.tensor, null_ptr: tl.tensor, noise_ptr: tl.tensor, out_ptr: tl.tensor, stride_noise: tl.tensor,
-    guidance: tl.tensor, temperature: tl.tensor, top_k: tl.tensor, top_p: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:  # fmt: skip
+    logits_ptr: tl.tensor,
+    null_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_noise: tl.tensor,
+    guidance: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     clip = tl.program_id(0).to(tl.int64)
     rows, cols = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_C)
     token = rows[:, None] * BLOCK_C + cols[None, :]
@@ -104,17 +113,35 @@ def _sample_tokens_kernel(
 
 
 def sample_tokens_fwd(
-    logits: Tensor, null: Tensor | None, noise: Tensor | None, table: tuple[int, int], guidance: float,
-    temperature: float, top_k: int | None, top_p: float | None,
-) -> Tensor:  # fmt: skip
+    logits: Tensor,
+    null: Tensor | None,
+    noise: Tensor | None,
+    table: tuple[int, int],
+    guidance: float,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+) -> Tensor:
     """`table` is the (rows, columns) that the vocabulary is laid out in. Without `noise` the choice is greedy."""
     clips, vocab = logits.shape
     out = logits.new_empty(clips, dtype=torch.long)
     default = {"num_warps": min(max(table[0] * table[1] // 1024, 1), 16)}
     launch(
-        _sample_tokens_kernel, (clips,), logits.device, logits, null, noise, out,
-        0 if noise is None else noise.stride(0), guidance, temperature, None if top_k is None else float(top_k), top_p,
-        VOCAB=vocab, BLOCK_R=table[0], BLOCK_C=table[1],
+        _sample_tokens_kernel,
+        (clips,),
+        logits.device,
+        logits_ptr=logits,
+        null_ptr=null,
+        noise_ptr=noise,
+        out_ptr=out,
+        stride_noise=0 if noise is None else noise.stride(0),
+        guidance=guidance,
+        temperature=temperature,
+        top_k=None if top_k is None else float(top_k),
+        top_p=top_p,
+        VOCAB=vocab,
+        BLOCK_R=table[0],
+        BLOCK_C=table[1],
         **tuned("sample_tokens", f"table={table[0]}x{table[1]}", default, logits.device),
-    )  # fmt: skip
+    )
     return out

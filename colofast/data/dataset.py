@@ -34,6 +34,8 @@ FORMAT_NAME, FORMAT_VERSION = "colofast-dataset", 1
 
 @dataclass(frozen=True)
 class Dataset:
+    """The clips under a folder, with their labels and patients. `dataset.path(clip)` is where a clip lies."""
+
     root: Path
     clips: tuple[Clip, ...]  # in numeric order of their names
     fps: float
@@ -116,9 +118,22 @@ def open_dataset(
 ) -> Dataset:
     """Finds the clips under a folder, their labels and their patients, and warns of what it leaves out.
 
-    `labels` names a table in any place, and `attributes` the only classes to keep. The layout "plain" recognises no
-    public dataset. `patient` is a column, "folder" or "none". With `stills`, unrelated images are each a clip. `fps` is
-    the rate of folders of frames. A second or two of each raw recording is decoded, to join copies of one.
+    A second or two of each raw recording is decoded, in order to join copies of one recording.
+
+    Args:
+        path: Class folders, videos with a label table, a public dataset or a stored dataset.
+        labels: A label table in any place. By default it is the one at the top of the folder.
+        layout: "plain" recognises no public dataset and no split folders.
+        attributes: The only columns to keep as classes.
+        patient: The column that names the patient, "folder" or "none". By default it is found.
+        stills: Whether unrelated images are each a clip.
+        fps: The rate of folders of frames.
+
+    Example:
+        >>> rows = [(Clip("clips/1", "patient1"), np.zeros((2, 8, 8, 3), np.uint8))]
+        >>> write_dataset("tiny", rows, fps=8, synthetic=True)
+        >>> [clip.group for clip in open_dataset("tiny").clips]
+        ['patient1']
     """
     named = tuple(" ".join(name.lower().split()) for name in attributes)
     reading = Reading(str(labels) if labels else None, layout, named, patient, stills, fps)
@@ -176,9 +191,18 @@ def write_dataset(
     fps: float,
     synthetic: bool,
 ) -> None:
-    """Writes a new dataset from rows and their uint8 (height, width, 3) frames, one clip at a time.
+    """Writes a new dataset in the stored format, one clip at a time.
 
-    Each row's `video` names its file, such as `clips/0001.mp4`; with no suffix it is a folder of lossless PNG frames.
+    Args:
+        folder: Where to write it.
+        clips: Pairs of a row and its uint8 (height, width, 3) frames, or `Annotated` clips with depth and masks. A
+            row's `video` names its file, such as `clips/0001.mp4`. With no suffix it is a folder of PNG frames.
+        fps: The rate at which the frames play.
+        synthetic: Whether to mark the dataset and its files as synthetic.
+
+    Example:
+        >>> row = Clip("clips/0001.mp4", group="patient1", labels={"finding": "polyp"})
+        >>> write_dataset("dataset", [(row, np.zeros((4, 16, 16, 3), np.uint8))], fps=12.5, synthetic=False)
     """
     check_fps(fps)
     rows = []

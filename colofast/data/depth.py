@@ -37,7 +37,17 @@ def fit_depth(depth: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def normalise_depth(clip: np.ndarray) -> np.ndarray:
-    """(F, H, W) to about [-1, 1], with one scale for all frames, so that a wall that comes nearer is seen to."""
+    """Scales a clip's depth so that its 2nd and 98th percentiles become -1 and 1, and limits it to ±2.
+
+    All frames share one scale, so that a wall that comes nearer is seen to.
+
+    Args:
+        clip: (F, H, W), in any unit.
+
+    Example:
+        >>> normalise_depth(np.arange(101.0).reshape(1, 1, 101))[0, 0, [2, 50, 98]].tolist()
+        [-1.0, 0.0, 1.0]
+    """
     near, far = np.percentile(clip, PERCENTILES)
     if not far - near > 1e-5 * abs(far):  # nearly all is flat, up to the rounding of a resize
         near, far = clip.min(), clip.max()

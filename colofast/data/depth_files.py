@@ -18,9 +18,16 @@ _MAX_TINT = 3.0  # mean gap between a pixel's channels, of 255; compression leav
 
 
 def read_depth(source: str | Path, inverse: bool = False) -> Iterator[np.ndarray]:
-    """Yields fp32 (H, W) maps in which larger is farther and every pixel is valid; see `as_depth`.
+    """Yields fp32 (H, W) maps in which larger is farther and invalid pixels have been filled.
 
-    `inverse` says that in the files larger is nearer.
+    Args:
+        source: A folder of maps, a `.npy`, TIFF or PNG file, or a grey video.
+        inverse: Whether larger values in the files mean nearer.
+
+    Example:
+        >>> np.save("depth.npy", np.ones((3, 4, 5), np.float32))
+        >>> [depth.shape for depth in read_depth("depth.npy")]
+        [(4, 5), (4, 5), (4, 5)]
     """
     first = None
     for name, values in _stored_maps(Path(source)):

@@ -99,7 +99,15 @@ def recorded_reading(synthetic: Dataset) -> dict[str, Any]:
 
 
 def groups_seen_by_generator(folder: str | Path, real: Dataset) -> Seen:
-    """The patients of `real` that the generator of the dataset in `folder` was trained or conditioned on."""
+    """Finds the patients that the generator of a synthetic dataset was trained or conditioned on.
+
+    Args:
+        folder: The synthetic dataset.
+        real: The real clips, from `open_dataset`.
+
+    Returns:
+        The `groups` of `real` that it saw, and whether that list is known to be `complete`.
+    """
     record, seen, complete = _full_record(Path(folder)), set(), False
     try:
         if recordings := record.get("recordings"):

@@ -70,7 +70,18 @@ def is_colour_beside_depth(clip: Path) -> bool:
 
 
 def read_frames(clip: str | Path, video_format: str = "rgb24") -> Iterator[np.ndarray]:
-    """Yields upright RGB frames, uint8 (height, width, 3). Raises ValueError for a clip that is damaged or empty."""
+    """Yields a clip's upright frames, each uint8 (height, width, 3). A damaged or empty clip raises ValueError.
+
+    Args:
+        clip: A video file, or a folder of frames.
+        video_format: The PyAV pixel format that a video is decoded to.
+
+    Example:
+        >>> from colofast.data import save_clips
+        >>> [path] = save_clips(np.zeros((4, 16, 16, 3), np.uint8), "black.mp4")
+        >>> np.stack(list(read_frames(path))).shape
+        (4, 16, 16, 3)
+    """
     clip = Path(clip)
     frames = _read_video(clip, video_format) if is_video(clip) else map(np.asarray, folder_images(clip))
     first = next(frames, None)

@@ -27,11 +27,22 @@ _FRAME_NAME = re.compile(r"frame_\d+\.png")
 def save_clips(
     clips: np.ndarray, path: str | Path, *, fps: float = 8.0, details: str = "", overwrite: bool = False
 ) -> list[Path]:
-    """Writes uint8 (clips, frames, height, width, 3), or one clip without the first axis, and returns the paths.
+    """Writes clips as `colofast generate` does, marked as synthetic. If one file fails, none is left.
 
-    The suffix picks the form: `.mp4`, `.gif`, `.png` or `.jpg` for a contact sheet, and none for a folder of PNG
-    frames. Several clips share one sheet, and are otherwise numbered: `clip-1.mp4`, `clip-2.mp4`. `details` is added
-    to the notice in each file's metadata. If one file fails, none is left.
+    Args:
+        clips: uint8 (clips, frames, height, width, 3), or one clip without the first axis.
+        path: Its suffix picks the form: `.mp4`, `.gif`, `.png` or `.jpg` for a contact sheet, and none for a folder of
+            PNG frames. Several clips share one sheet, and are otherwise numbered.
+        fps: The rate at which the frames play.
+        details: Text to add to the notice in each file's metadata.
+        overwrite: Whether files that are there may be replaced.
+
+    Returns:
+        The paths that were written.
+
+    Example:
+        >>> [path.name for path in save_clips(np.zeros((2, 4, 16, 16, 3), np.uint8), "clip.gif")]
+        ['clip-1.gif', 'clip-2.gif']
     """
     if clips.dtype != np.uint8 or clips.ndim not in (4, 5) or clips.shape[-1] != 3 or clips.size == 0:
         raise ValueError(f"clips must be uint8 (clips, frames, height, width, 3), got {clips.dtype} {clips.shape}")

@@ -79,9 +79,25 @@ def train_classifier(
     device: torch.device | str | None = None,
     on_step: Callable[[], None] | None = None,
 ) -> Classifier:
-    """Trains on uint8 (F, H, W, 3) clips of one shape, each with labels such as `{"finding": "polyp"}`.
+    """Trains a small 3D ResNet to tell the labels of clips. Its `predict(clips)` gives labels in the same form.
 
-    `attributes` names the values to tell apart, by default all in `labels`; any other value teaches nothing.
+    Args:
+        clips: uint8 (F, H, W, 3) arrays of one shape.
+        labels: One dictionary for each clip, such as `{"finding": "polyp"}`.
+        attributes: The values to tell apart; by default all in `labels`. Any other value teaches nothing.
+        steps: Training steps.
+        batch_size: Clips in a step.
+        width: The channels of the first stage.
+        depth: The blocks in each stage. 1 gives a ResNet-10, and 2 a ResNet-18.
+        seed: Seeds the weights and the order of clips.
+        device: Where to train; by default the CPU.
+        on_step: Called after each step.
+
+    Example:
+        >>> clips = np.zeros((2, 2, 16, 16, 3), np.uint8)
+        >>> classifier = train_classifier(clips, [{"finding": "normal"}, {"finding": "polyp"}], steps=1, batch_size=2)
+        >>> len(classifier.predict(clips))
+        2
     """
     if len(clips) != len(labels):
         raise ValueError(f"got {len(clips)} clips and {len(labels)} rows of labels; give one row for each clip")

@@ -11,10 +11,19 @@ IS_SPLITS = 10
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Between the Gaussians that fit two sets of features, each (samples, width).
+    """The Fréchet distance between the Gaussians that fit two sets of features.
 
     With covariances AᵀA and BᵀB, the trace of their product's root is the sum of the singular values of ABᵀ. That
     stays exact and quick with fewer samples than features, where a matrix square root is neither.
+
+    Args:
+        first: (samples, width).
+        second: (other samples, width).
+
+    Example:
+        >>> features = torch.randn(10, 4)
+        >>> round(frechet_distance(features, features + 1), 3)
+        4.0
     """
     first, second = first.double(), second.double()
     a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))
@@ -23,7 +32,16 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 
 def inception_score(logits: Tensor, seed: int = 0) -> tuple[float, float]:
-    """The mean and standard deviation over ten random splits of (samples, classes) logits."""
+    """The Inception score's mean and standard deviation over ten random splits.
+
+    Args:
+        logits: (samples, classes).
+        seed: Fixes the splits.
+
+    Example:
+        >>> round(inception_score(torch.zeros(20, 5))[0], 3)
+        1.0
+    """
     order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed))
     scores = []
     for split in logits[order].double().softmax(1).tensor_split(IS_SPLITS):

@@ -15,6 +15,15 @@ from colofast.options.evaluation import EvaluationOptions
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` found.
+
+    Attributes:
+        scores: Each score, overall and for each class.
+        copies: The copy check, whose `flagged` lists the suspect clips, or None if it was skipped.
+        experiments: The downstream tests.
+        notes: What was left out, or weakens the result.
+    """
+
     real: ClipSet
     synthetic: ClipSet
     settings: EvaluationOptions

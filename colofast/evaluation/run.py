@@ -35,10 +35,25 @@ def evaluate(
     progress: bool = True,
     **options: Any,
 ) -> Evaluation:
-    """Judges the clips under `synthetic` by those under `real`, and writes report.html and report.json in `output`.
+    """Scores synthetic clips, checks them for copies of real ones, and optionally tests whether they help.
 
-    `options` are the fields of `EvaluationOptions`, over those that the generator's run read its data with.
     What can be refused is refused before any network is trained or run.
+
+    Args:
+        real: The clips that the generator was trained on, with the held-out ones.
+        synthetic: A generated dataset, or class folders of generated clips.
+        output: A folder for report.html and report.json. With None, nothing is written.
+        overwrite: Whether a report that is there may be replaced.
+        device: By default a GPU where there is one.
+        progress: Whether to show progress bars.
+        **options: Those of `colofast evaluate`, with underscores, and `height` and `width` for `--size`. They override
+            the ones that the generator's run read its data with.
+
+    Example:
+        ```python
+        found = evaluate("REAL", "SYNTHETIC", "REPORT", frame_network="facebook/dinov2-small")
+        print(found.scores, found.copies.flagged)
+        ```
     """
     settings, notes = EvaluationOptions(**options), list[str]()
     if output is not None:

@@ -14,6 +14,16 @@ _WHOLE_NUMBERS = ("seed", "steps")
 
 @dataclass(frozen=True)
 class Settings:
+    """The values of the page's controls.
+
+    Attributes:
+        label: A value for each attribute. An attribute that is left out has no label.
+        seed: From 0 to 2³² - 1.
+        steps: Denoising steps, from 1 to 100.
+        guidance: From 0 to 20.
+        fps: The most frames to play a second, from 1 to 120.
+    """
+
     label: Mapping[str, str] = field(default_factory=dict)  # attribute -> value; an omitted attribute is null
     seed: int = 0
     steps: int = ColoDiffSampling.steps

@@ -27,7 +27,26 @@ T = TypeVar("T")
 
 
 class LiveView:
-    """`with LiveView(pipe, Address.open()) as view: view.run()` serves until it is interrupted or stopped."""
+    """Serves the page of `colofast live`. Enter it as a context manager, and call `run`.
+
+    Args:
+        pipe: A pipeline that streams.
+        address: Where to listen.
+        settings: The controls' starting values.
+        name: What the page calls the model.
+        height: In pixels; by default the model's own.
+        width: Likewise.
+        window_frames: Frames that are denoised together; by default the model's own number.
+        sampler: "dpm++", "ddim" or "ancestral".
+
+    Example:
+        ```python
+        address = Address.open(port=0)
+        with LiveView(colofast.load("demo"), address, Settings({"finding": "polyp"}, fps=12)) as view:
+            print(address.url)
+            view.run()  # until Ctrl-C, or view.stop() from another thread
+        ```
+    """
 
     def __init__(
         self,

@@ -13,13 +13,36 @@ from colofast.specs.endogen import EndoGenConfig, cells_per_side
 
 
 def pack_frames(clips: Tensor) -> Tensor:
-    """(B, n², H, W, C) -> (B, n × H, n × W, C)."""
+    """Lays each clip's frames out as one square mosaic, row by row.
+
+    Args:
+        clips: (B, n², H, W, C).
+
+    Returns:
+        (B, n × H, n × W, C).
+
+    Example:
+        >>> pack_frames(torch.zeros(1, 4, 8, 8, 3)).shape
+        torch.Size([1, 16, 16, 3])
+    """
     side = cells_per_side(clips.shape[1])
     return clips.unflatten(1, (side, side)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def unpack_frames(mosaics: Tensor, frames: int) -> Tensor:
-    """(B, n × H, n × W, C) -> (B, n², H, W, C)."""
+    """Cuts mosaics back into frames.
+
+    Args:
+        mosaics: (B, n × H, n × W, C).
+        frames: n², the number of frames in each.
+
+    Returns:
+        (B, n², H, W, C).
+
+    Example:
+        >>> unpack_frames(torch.zeros(1, 16, 16, 3), frames=4).shape
+        torch.Size([1, 4, 8, 8, 3])
+    """
     side = cells_per_side(frames)
     if mosaics.shape[1] % side or mosaics.shape[2] % side:
         raise ValueError(f"a mosaic of {mosaics.shape[2]}x{mosaics.shape[1]} does not split into {side}x{side} frames")

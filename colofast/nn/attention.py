@@ -38,9 +38,21 @@ class _Attention(nn.Module, ABC):
 
 
 class TimeStreamAttention(_Attention):
-    """Attention across frames at each patch position. `x`, `embed` and the result are (batch, frames, patches, width).
+    """Attention across frames at each patch position.
 
-    `embed` is added to the values, weighted per channel by `lam`, which starts at zero.
+    Call it as `layer(x, embed=None)`, where `x`, `embed` and the result are (batch, frames, patches, width). `embed`
+    is added to the values, weighted for each channel by the parameter `lam`, which starts at zero. The linear layers
+    `qkv` and `proj` are named and ordered as in Latte.
+
+    Args:
+        width: The channels of each token.
+        heads: The number of heads, which must divide `width`.
+        content_embed: Whether the layer has `lam`. Pass False if you never give `embed`, or DDP will find it unused.
+
+    Example:
+        >>> x, embed = torch.randn(2, 1, 16, 4, 64)
+        >>> colofast.nn.TimeStreamAttention(64, heads=2)(x, embed).shape
+        torch.Size([1, 16, 4, 64])
     """
 
     def attend(self, qkv: Tensor, embed: Tensor | None = None) -> Tensor:
@@ -48,9 +60,19 @@ class TimeStreamAttention(_Attention):
 
 
 class ValueEmbedAttention(_Attention):
-    """Attention across tokens. `x`, `embed` and the result are (batch, ..., tokens, width).
+    """Attention across tokens, with the same parameters as `TimeStreamAttention`.
 
-    `embed` is added to the values, weighted per channel by `lam`, which starts at zero.
+    Call it as `layer(x, embed=None)`, where `x`, `embed` and the result are (batch, ..., tokens, width).
+
+    Args:
+        width: The channels of each token.
+        heads: The number of heads, which must divide `width`.
+        content_embed: Whether the layer has `lam`. Pass False if you never give `embed`, or DDP will find it unused.
+
+    Example:
+        >>> x, embed = torch.randn(2, 1, 16, 64)
+        >>> colofast.nn.ValueEmbedAttention(64, heads=2)(x, embed).shape
+        torch.Size([1, 16, 64])
     """
 
     def forward(self, x: Tensor, embed: Tensor | None = None) -> Tensor:

@@ -49,7 +49,32 @@ class KANForward(nn.Module):
 
 
 class KANLinear(KANForward):
-    """`y[o] = Σ_i base_weight[o, i] act(x[i]) + Σ_i spline_scaler[o, i] Σ_k spline_weight[o, i, k] B_k(x[i])`."""
+    """efficient-kan's layer, with the same arguments, state dict and methods. It maps (..., in) to (..., out).
+
+    `y[o] = Σ_i base_weight[o, i] act(x[i]) + Σ_i spline_scaler[o, i] Σ_k spline_weight[o, i, k] B_k(x[i])`
+
+    `B_k` are B-splines, by the Cox-de Boor recursion on half-open intervals. Beyond the outer knots only the first
+    term is left. There is no bias.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the result.
+        grid_size: The number of intervals between the knots in `grid_range`.
+        spline_order: The splines' degree. The kernels serve 1 to 3.
+        scale_noise: The size of the random curves that the splines start as.
+        scale_base: Scales the slope that Kaiming's initialisation of `base_weight` assumes.
+        scale_spline: The same for `spline_scaler`. Without a scaler, it multiplies the initial splines.
+        enable_standalone_scale_spline: Whether each edge has a learned `spline_scaler`.
+        base_activation: Makes `act`. With anything but SiLU, the splines stay fused and the first term runs in PyTorch.
+        grid_eps: In `update_grid`, 0 puts the knots at the data's quantiles and 1 spaces them evenly.
+        grid_range: The interval that the knots cover at first.
+
+    Example:
+        >>> layer, x = colofast.nn.KANLinear(8, 4), torch.randn(100, 8)
+        >>> layer.update_grid(x)
+        >>> layer(x).shape
+        torch.Size([100, 4])
+    """
 
     def __init__(
         self,

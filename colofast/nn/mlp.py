@@ -8,7 +8,18 @@ from colofast.nn.guards import is_plain_linear
 
 
 class GeluMLP(nn.Module):
-    """Linear, tanh GELU, linear."""
+    """The linear layer `fc1`, a tanh GELU and the linear layer `fc2`, on (..., width).
+
+    If either layer has a hook or an adapter such as LoRA, both are called as ordinary modules.
+
+    Args:
+        width: The channels of the input and of the result.
+        hidden: The channels between the two layers.
+
+    Example:
+        >>> colofast.nn.GeluMLP(8, 32)(torch.randn(2, 5, 8)).shape
+        torch.Size([2, 5, 8])
+    """
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()

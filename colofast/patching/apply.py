@@ -13,8 +13,20 @@ from colofast.patching.swap import Decision, Leave, Patched, Swap, is_pinned, or
 def patch(model: object) -> PatchReport:
     """Makes the layers of `model` that colofast recognises run on its kernels, in place.
 
-    `model` is an `nn.Module`, or a pipeline whose attributes are. Parameters, buffers and the state dict are
-    untouched. The report lists what was swapped, and what was left and why; if nothing was patched, a warning says so.
+    Parameters, buffers and the state dict are untouched. Patching twice changes nothing.
+
+    Args:
+        model: An `nn.Module`, or a pipeline whose attributes are modules.
+
+    Returns:
+        A report of the layers that were swapped, and of those that were left and why. If nothing was patched, the
+            report is false and a warning says so.
+
+    Example:
+        ```python
+        vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse")
+        print(colofast.patch(vae))
+        ```
     """
     report = swap_layers(model)
     if not report:
@@ -23,7 +35,18 @@ def patch(model: object) -> PatchReport:
 
 
 def unpatch(model: object) -> list[str]:
-    """Gives every patched layer of `model` its own class back, and returns those layers' names."""
+    """Gives every patched layer its own class back, in place.
+
+    Args:
+        model: An `nn.Module`, or a pipeline whose attributes are modules.
+
+    Returns:
+        The names of the layers that were restored.
+
+    Example:
+        >>> colofast.unpatch(torch.nn.Linear(2, 2))
+        []
+    """
     patched = {name: module for name, module in named_modules(model).items() if isinstance(module, Patched)}
     for name, module in patched.items():
         if is_pinned(module):

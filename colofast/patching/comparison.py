@@ -26,8 +26,13 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 30
 class Measurement:
     """One mode, plain against patched.
 
-    Errors are the norm of the difference over the norm of the plain model's values. Times are medians. Peaks are above
-    what was held before the call.
+    Attributes:
+        error: The norm of the difference over the norm of the plain model's values, across all outputs.
+        gradient_error: The same across all gradients, or None where there is no backward pass.
+        plain_ms: The median of 3 to 30 calls after a warm-up, host time included.
+        patched_ms: The same for the patched model.
+        plain_peak_mib: Peak tensor memory above what was held before the call.
+        patched_peak_mib: The same for the patched model. The C++ kernels' own scratch space is not counted.
     """
 
     error: float
@@ -75,10 +80,26 @@ class _Run:
 
 
 def compare(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Comparison:
-    """Runs `model(*inputs, **keyword_inputs)` plain and patched: in evaluation, then in training with a backward pass.
+    """Runs a model plain and patched: first in evaluation, then in training with a backward pass.
 
-    The runs use copies of the weights, the buffers and the inputs, and all draw the same random numbers. The model,
-    patched or not, is left as it was, and so are its gradients and torch's random state.
+    All runs draw the same random numbers. They use copies of the weights, the buffers and the inputs, so there must be
+    room for a second set of weights. The model, its gradients and torch's random state are left as they were. The
+    model's hooks do fire, and CUDA's peak-memory counter is reset. Wrap the call in `torch.autocast` to compare under
+    mixed precision.
+
+    Args:
+        model: A module, patched or not. For a pipeline, pass the model inside it, such as `pipe.transformer`.
+        *inputs: The model's arguments.
+        **keyword_inputs: Its keyword arguments.
+
+    Returns:
+        The error, time and memory in each mode. Print it for a table.
+
+    Example:
+        ```python
+        result = colofast.compare(vae.decoder, torch.randn(1, 4, 32, 32))
+        print(result.forward.error, result.forward.speedup)
+        ```
     """
     if not isinstance(model, nn.Module):
         raise ValueError(

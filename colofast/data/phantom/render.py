@@ -20,6 +20,14 @@ _RAYS_AT_ONCE = {"cpu": 2**14, "other": 2**20}
 
 
 class PhantomClip(NamedTuple):
+    """A rendered clip. Edges are not antialiased, so colour, depth and mask always describe the same point.
+
+    Attributes:
+        frames: uint8 (frames, height, width, 3).
+        depth: fp32 (frames, height, width), along the camera's axis, in radii of the tube.
+        mask: bool (frames, height, width), true where a polyp shows.
+    """
+
     frames: np.ndarray  # uint8 (frames, height, width, 3)
     depth: np.ndarray  # fp32 (frames, height, width): along the camera's axis, in radii of the tube
     mask: np.ndarray  # bool (frames, height, width): where a polyp shows
@@ -48,7 +56,20 @@ def render_phantom(
     width: int = 64,
     device: str | torch.device | None = None,
 ) -> PhantomClip:
-    """The seed alone fixes the tube and the motion. An attribute left out of `labels` takes its first value."""
+    """Renders one fly-through of a procedural colon.
+
+    Args:
+        seed: Fixes the tube, the textures and the motion, whatever the labels.
+        labels: Values of `finding`, `modality` and `preparation`. The defaults are normal, wli and good.
+        frames: A longer clip starts as a shorter one does.
+        height: In pixels. Another size with the same proportions shows the same scene.
+        width: In pixels.
+        device: Where to render; by default the CPU.
+
+    Example:
+        >>> render_phantom(7, {"finding": "polyp"}, frames=2, height=16, width=20).depth.shape
+        (2, 16, 20)
+    """
     check_clip_size(frames, height, width)
     check_labels(labels := labels or {})
     labels = {name: labels.get(name, values[0]) for name, values in PHANTOM_ATTRIBUTES.items()}

@@ -37,7 +37,21 @@ def write_phantom(
     device: str | torch.device | None = None,
     on_clip: Callable[[], None] = lambda: None,
 ) -> None:
-    """Writes a new dataset with depth and masks. Each clip is a colon of its own, and so a group of its own."""
+    """Writes a new dataset with depth and masks. Each clip is a colon of its own, and so a group of its own.
+
+    Args:
+        folder: Where to write it.
+        clips: How many. They take the 18 combinations of labels in turn.
+        frames: Frames in a clip.
+        height: In pixels. If a side is odd, clips are folders of PNG frames and not mp4 files.
+        width: In pixels.
+        seed: Two seeds share no colon.
+        device: Where to render; by default the CPU.
+        on_clip: Called after each clip.
+
+    Example:
+        >>> write_phantom("phantom", clips=2, frames=2, height=16, width=16)
+    """
     check_clip_size(frames, height, width)
     if not 1 <= clips <= MAX_CLIPS:
         raise ValueError(f"the number of clips must be from 1 to {MAX_CLIPS}, not {clips}")

@@ -75,7 +75,19 @@ class ASDBlock(nn.Module):
 
 
 class DepthPilot(Model):
-    """`unet` is diffusers' own, patched, under SVD's keys. The rest is the adapter, which at first changes nothing."""
+    """Stable Video Diffusion's UNet with an adapter: a depth encoder, PDA's γ and the ASD blocks.
+
+    `unet` is diffusers' own class, patched, under SVD's keys. A fresh adapter changes nothing.
+
+    Args:
+        config: The sizes, and which parts of the adapter there are.
+        unet: A UNet to build on. By default a new one is made from `config`.
+
+    Example:
+        >>> model = DepthPilot(DepthPilotConfig.preset("tiny"))
+        >>> any(name.startswith("unet.") for name in model.adapter_state())
+        False
+    """
 
     config: DepthPilotConfig
 
@@ -102,7 +114,12 @@ class DepthPilot(Model):
 
     @classmethod
     def from_svd(cls, name: str | Path, **changes: Any) -> Self:
-        """A fresh adapter on the UNet of an SVD pipeline's folder or Hub id. `changes` are configuration fields."""
+        """Puts a fresh adapter on the UNet of an SVD pipeline.
+
+        Args:
+            name: The pipeline's folder or Hub id, such as "stabilityai/stable-video-diffusion-img2vid".
+            **changes: Fields of `DepthPilotConfig`.
+        """
         from diffusers import AutoencoderKLTemporalDecoder, UNetSpatioTemporalConditionModel
 
         unet = load_part(UNetSpatioTemporalConditionModel, name, "unet", "SVD UNet")
@@ -157,10 +174,16 @@ class DepthPilot(Model):
         *,
         depth_features: Tensor | None = None,
     ) -> Tensor:
-        """The velocity of `latents` (B, F, C, h, w), which are scaled to unit variance, at `timesteps` (B,).
+        """Predicts the velocity of noisy latents, in their shape.
 
-        `embedding` is the reference's (B, 1, width), `time_ids` is (B, 3), and `reference` is its latent (B, C, h, w).
-        Give normalised `depth` (B, F, H, W), or `depth_features` from `encode_depth`, or neither to run without it.
+        Args:
+            latents: (B, F, C, h, w), scaled to unit variance.
+            timesteps: (B,).
+            embedding: The reference image's embedding, (B, 1, width), or a `ClipCache` of it.
+            time_ids: (B, 3): the frame rate less one, the motion bucket and the strength of the reference's noise.
+            depth: Normalised depth, (B, F, H, W). With neither this nor `depth_features`, the model runs without depth.
+            reference: The reference image's latent, (B, C, h, w). By default it is zeros.
+            depth_features: The result of `encode_depth`, in place of `depth`.
         """
         from colofast.patching.svd.unet import run_unet
 

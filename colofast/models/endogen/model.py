@@ -18,7 +18,11 @@ CLASS_TABLE = "cls_embedding.embedding_table.weight"
 
 
 class EndoGen(Transformer):
-    """A GPT over a clip's tokens.
+    """A class-conditional GPT over a clip's tokens.
+
+    `model(tokens, labels)` takes (B, L) tokens and gives fp32 (B, L + 1, vocab) logits, of which row n predicts token
+    n. Labels are (B,) or (B, attributes) indices. The index after an attribute's last value means no label, and so
+    does None for all attributes. Tokens and labels are checked first, which on a GPU waits for their values.
 
     Example:
         >>> config = EndoGenConfig.preset("tiny", grid_size=4, attributes={"finding": ("normal", "polyp")})
@@ -30,9 +34,27 @@ class EndoGen(Transformer):
         self, labels: Tensor, guidance_scale: float = 1.0, top_k: int = 2000, top_p: float = 1.0,
         temperature: float = 1.0, generator: Generators = None, progress: decoding.Progress | None = None,
     ) -> Tensor:  # fmt: skip
-        """Tokens (B, grid_size²) for `labels`, which is (B,) or (B, attributes). Temperature 0 is greedy.
+        """Draws each clip's tokens, one at a time. The defaults and the filters are those of the released code.
 
-        `generator` is one, or one for each clip. `progress` is called every few tokens with how many are done.
+        It runs in the weights' dtype, and ignores autocast, dropout and SAT. Logits that overflow raise a ValueError.
+        Hooks and adapters on projections and norms act as in `forward`, and turn the CUDA graph off. Hooks on a whole
+        block or attention module are not called, because a step never sees a whole sequence.
+
+        Args:
+            labels: Class indices, (B,) or (B, attributes).
+            guidance_scale: The logits are `null + scale * (conditional - null)`. Any value but 1 doubles the rows and
+                the cache.
+            top_k: Keeps this many likeliest tokens, and any that tie with the last. 0 keeps all.
+            top_p: Of those, keeps the likeliest up to this probability, with the token that crosses it. Among ties,
+                lower indices come first.
+            temperature: 0 takes the likeliest token.
+            generator: One, or one for each clip, on any device. A clip with its own generator gets the same random
+                numbers in any batch. Its logits may still round differently at another batch size, which seldom
+                changes a token in fp32 and often does in bf16.
+            progress: Called with the number of tokens done, every 16 tokens or fewer. It may raise to stop the call.
+
+        Returns:
+            The tokens, (B, grid_size²).
         """
         sampling = TokenSampling(guidance_scale, top_k, top_p, temperature)
         if not isinstance(labels, Tensor) or labels.ndim == 0:
@@ -77,7 +99,13 @@ class EndoGen(Transformer):
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, grid_size: int = 32, **fields: Any) -> Self:
-        """Import an EndoGen or LlamaGen file in fp32. `fields` set what a file does not store, such as `frames`."""
+        """Imports an EndoGen or LlamaGen file in fp32.
+
+        Args:
+            path: The checkpoint. One that would run code when opened is refused.
+            grid_size: The tokens along one side of the mosaic, which the file does not store.
+            **fields: Other fields of `EndoGenConfig` that it does not store, such as `frames`.
+        """
         return cls.from_file(path, grid_size=grid_size, **fields)
 
     @classmethod

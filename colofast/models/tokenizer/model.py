@@ -101,7 +101,14 @@ class VQTokenizer(Model):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) in [-1, 1] -> int64 (B, H / downscale, W / downscale)."""
+        """Finds the nearest code for each square of `config.downscale` pixels.
+
+        Args:
+            images: (B, 3, H, W) in [-1, 1], with sides that are multiples of `config.downscale`.
+
+        Returns:
+            int64 (B, H / downscale, W / downscale).
+        """
         self._check_images(images)
         if len(images) == 0:
             grid = (side // self.config.downscale for side in images.shape[2:])
@@ -117,7 +124,14 @@ class VQTokenizer(Model):
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
-        """(B, h, w) -> (B, 3, h × downscale, w × downscale), near [-1, 1] and not clamped."""
+        """Draws the images that grids of tokens stand for.
+
+        Args:
+            tokens: Codebook indices, (B, h, w).
+
+        Returns:
+            (B, 3, h × downscale, w × downscale), near [-1, 1] and not clamped.
+        """
         if tokens.ndim != 3 or 0 in tokens.shape[1:]:
             raise ValueError(f"tokens must be shaped (batch, rows, columns), and got {tuple(tokens.shape)}")
         check_indices("tokens", tokens, self.config.vocab_size)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bench.timing import capture
 from colofast.models import ColoDiff
-from colofast.models.colodiff.embeddings import timestep_features
+from colofast.models.colodiff.model import timestep_features
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

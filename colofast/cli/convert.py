@@ -52,10 +52,15 @@ def convert(
     saved = load_model(source, None, importing=options, with_base=False, **given)
     model, spec = saved.model, saved.spec
 
-    applies = {"size": spec.resizable, "frames": spec.resizable, "fps": spec.pipeline}
-    for name, value in {"size": size, "frames": frames, "fps": fps}.items():
+    applies = {
+        "size": spec.resizable,
+        "frames": spec.resizable,
+        "fps": spec.pipeline,
+        "class_names": model.config.classes,
+    }
+    for name, value in {"size": size, "frames": frames, "fps": fps, "class_names": class_names}.items():
         if value is not None and not applies[name]:
-            raise ValueError(f"{as_flag(name)} does not apply to {source}, a {spec.name}; leave it out")
+            raise ValueError(f"{as_flag(name)} does not apply to {source} ({spec.name}); leave it out")
     if class_names is None:
         trace_lineage(source).check_shareable(model.config.classes, f"train a model without them, with --init {source}")
     else:
@@ -73,7 +78,7 @@ def convert(
 def _renamed(config: Any, class_names: str, source: str) -> Any:
     names = [name.strip() for name in class_names.split(",")]
     if [len(names)] != [len(values) for values in config.classes.values()] or not all(names):
-        known = "; ".join(", ".join(values) for values in config.classes.values()) or "none"
+        known = "; ".join(", ".join(values) for values in config.classes.values())
         raise ValueError(f"--class-names needs one name for each class of a single attribute; {source} has {known}")
     return replace(config, attributes=dict.fromkeys(config.classes, names))
 

@@ -61,7 +61,7 @@ class LiveView:
         sampler: str = DEFAULT_SAMPLER,
     ) -> None:
         if not pipe.spec.streams:
-            raise ValueError(f"a {pipe.spec.name} does not stream; `colofast generate` makes its clips")
+            raise ValueError(f"{pipe.spec.name} does not stream; `colofast generate` makes its clips")
         attributes = pipe.model.config.classes
         self._broadcast = Broadcast(settings or Settings(), attributes)
         self._source = WindowSource(pipe, self._broadcast.order, height, width, window_frames, sampler)

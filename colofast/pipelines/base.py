@@ -55,7 +55,7 @@ class Pipeline(ABC):
 
     def stream(self, *args: Any, **kwargs: Any) -> Any:
         """Frames without end, from a model that can: see `ColoDiffPipeline.stream`."""
-        raise ValueError(f"a {self.spec.name} does not stream; call it, or use `colofast generate`, for its clips")
+        raise ValueError(f"{self.spec.name} does not stream; call it, or use `colofast generate`, for its clips")
 
     def part_names(self) -> dict[str, str | None]:
         """The folder or Hub id of each frozen part."""
@@ -83,7 +83,7 @@ class Pipeline(ABC):
     @fp8.setter
     def fp8(self, enabled: bool) -> None:
         if enabled and not self.spec.fp8:
-            raise ValueError(f"a {self.spec.name} does not run in fp8; leave out --fp8 (fp8=True)")
+            raise ValueError(f"{self.spec.name} does not run in fp8; leave out --fp8 (fp8=True)")
         if enabled:
             self.model.check_fp8()
         self._fp8 = enabled

@@ -63,8 +63,8 @@ def load_model(
         raise ValueError(f"{source} holds a model of class {spec.name}, and this needs {expected}")
     if unknown := [name for name in given if name not in spec.part_options]:
         raise ValueError(
-            f"{as_flag(unknown[0])} ({unknown[0]}=) does not apply to {source}, a {spec.name}, "
-            f"which takes {' or '.join(spec.part_options) or 'no frozen part'}; leave it out"
+            f"{as_flag(unknown[0])} does not apply to {source}: {spec.name} "
+            f"takes {' or '.join(spec.part_options) or 'no frozen part'}, not {unknown[0]}"
         )
     if spec.base_part and (with_base or "base" in given):
         saved = _with_base(saved, source, given.pop("base", None))
@@ -93,7 +93,7 @@ def save_model(
     spec, weights = spec_of(model), model.state_dict()
     with torch.device("meta"):
         if foreign := sorted(weights.keys() ^ spec.get("model")(model.config).state_dict().keys()):
-            raise ValueError(f"the model would not load again because of {foreign[0]}; merge or remove LoRA first")
+            raise ValueError(f"the model would not load again because of {foreign[0]}; merge or remove adapters first")
     fields: dict[str, Any] = {"model_class": spec.name, "model": asdict(model.config)}
     if spec.pipeline:
         names = {part.name: parts.get(part.name, part.default) for part in spec.parts}
@@ -140,7 +140,7 @@ def _import(path: Path, importing: Mapping[str, Any]) -> SavedModel:
         known = ", ".join(importer.projects for importer in importers.values())
         raise ValueError(f"cannot import {path}: it is none of the checkpoints that colofast reads ({known})")
     if unknown := importing.keys() - importers[name].options:
-        raise ValueError(f"{as_flag(min(unknown))} does not apply to {path}, a {name}; leave it out")
+        raise ValueError(f"{as_flag(min(unknown))} does not apply to {path} ({name}); leave it out")
     spec = SPECS[name]
     model = spec.get("model").from_file(path, content, **importing)
     for release in spec.built_in.values():  # a published file is known by its name, wherever it is

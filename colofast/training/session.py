@@ -26,15 +26,14 @@ from colofast.options.training import Recipe
 from colofast.specs import ModelSpec
 from colofast.store import SavedModel, load_model, save_model
 from colofast.store.lineage import as_record, inherited
+from colofast.training.config_files import recipe_for
 from colofast.training.examples.batches import Examples, SeedUse, torch_seed
 from colofast.training.examples.clips import EncodedClips, TrainingClips, encode_clips
 from colofast.training.examples.windows import BalancedExamples
 from colofast.training.loop import fit
 from colofast.training.processes import join_processes
-from colofast.training.recipe import recipe_for
 from colofast.training.runs.board import Board, Preview
-from colofast.training.runs.folder import RunFolder, RunState
-from colofast.training.runs.kept_models import keep_model
+from colofast.training.runs.folder import RunFolder, RunState, keep_model
 from colofast.training.trainer import Loss, Objective, Trainer
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from colofast.cli import main
 from colofast.data import open_dataset, read_frames
 from colofast.data.phantom import PHANTOM_ATTRIBUTES, render, render_phantom, write_phantom
 from colofast.data.phantom.colon import Colon
-from colofast.data.phantom.tracing import REACH
+from colofast.data.phantom.render import REACH
 from tests.clips import files_in
 
 POLYP = {"finding": "polyp"}

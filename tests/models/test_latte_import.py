@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import colofast
 from colofast.models import ColoDiff
-from colofast.models.colodiff.embeddings import frame_table, position_table
+from colofast.models.colodiff.model import frame_table, position_table
 from colofast.sampling import plan_steps
 from tests.checks import relative_error
 

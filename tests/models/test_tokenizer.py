@@ -28,7 +28,7 @@ def test_vq16_has_llamagens_size_and_is_read_back_from_its_shapes():
     with torch.device("meta"):
         tokenizer = VQTokenizer(VQTokenizerConfig.preset("VQ-16"))
     assert round(sum(weight.numel() for weight in tokenizer.parameters()) / 1e6) == 72
-    assert VQTokenizerConfig.of_released(tokenizer.state_dict()) == tokenizer.config
+    assert VQTokenizer.from_released(tokenizer.state_dict()).config == tokenizer.config
     assert tokenizer.config.downscale == 16
 
 

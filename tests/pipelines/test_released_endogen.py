@@ -9,7 +9,7 @@ import torch
 
 import colofast
 from colofast.cli import main
-from colofast.store import download, load_model, sources
+from colofast.store import load_model, sources
 from tests.models.endogens import write_released_gpt, write_released_tokenizer
 
 NAME = "endogen-surgvisdom"
@@ -87,7 +87,7 @@ def flip_a_byte(body):
 def test_a_broken_download_leaves_nothing_in_the_cache(server, monkeypatch, damage, message):
     changes = damage(server.body)
     if "answered" in changes:
-        monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 0.3)
+        monkeypatch.setattr(sources, "_TIMEOUT_SECONDS", 0.3)
     vars(server).update(changes)
     with pytest.raises(ValueError, match=f"cannot download .*{message}.*put it at .*{FILE_NAME}"):
         colofast.load(NAME)
@@ -119,8 +119,8 @@ def test_convert_then_generate(server, capsys):
         "generate -m model --label knot-tying --top-k 5 --seed 1 --clips 2 -o clips.png",
     ):
         assert main(line.split()) == 0, capsys.readouterr().err
-    model, tokenizer, fps = load_model("model")
-    assert (model.config.grid_size, tokenizer, fps) == (2, str(Path("model/parts/tokenizer").resolve()), 5)
+    model, parts, fps = load_model("model")
+    assert (model.config.grid_size, parts["tokenizer"], fps) == (2, str(Path("model/parts/tokenizer").resolve()), 5)
     assert b"label=knot-tying seed=1 clips=2 guidance=1 temperature=1 top_k=5 top_p=1" in Path("clips.png").read_bytes()
     assert not server.hub_requests
 
@@ -135,7 +135,7 @@ def test_convert_then_generate(server, capsys):
         ("generate -m gpt.pt --sampler ddim -o out", "--sampler does not apply to EndoGen"),
         ("generate -m gpt.pt --top-p 2 -o out", "top_p must be between 0 and 1"),
         ("generate -m gpt.pt --label 3 -o out", "unknown label '3'"),
-        ("generate -m vq.pt -o out", "class VQTokenizer, and this needs EndoGen"),
+        ("generate -m vq.pt -o out", "class VQTokenizer, which generates no video"),
     ],
 )
 def test_mistakes_are_one_line_and_write_nothing(server, capsys, line, message):

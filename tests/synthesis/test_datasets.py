@@ -217,7 +217,7 @@ def test_only_a_few_batches_are_ever_held():
         ("-o new --steps 5000", "from 1 to 1000"),
         ("-o new --frames 5000", "from 1 to 256 frames"),
         ("-o new --per-class 99999999999", "from 1 to 1,000,000 clips"),
-        ("-o new --batch-size 5000", "from 1 to 1024"),
+        ("-o new --batch-size 5000", "batch_size must be at most 1,024"),
         ("-o new --balance real", "leave out --per-class"),
         ("-o new --clips 3", "--clips does not apply to a dataset"),
         ("-o new.mp4", "a dataset is a folder"),

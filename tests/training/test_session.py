@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from colofast import training
 from colofast.data import Clip, fit_frame, write_dataset
 from colofast.specs import SPECS
 from colofast.store import load_model
 from colofast.training import train_colodiff
-from colofast.training.config_files import shipped_configs
+from colofast.training.config_files import recipe_for, shipped_configs
 from colofast.training.examples.batches import draw_sample
 from colofast.training.examples.windows import BalancedExamples, Windows
 from colofast.training.runs.folder import RunFolder
@@ -137,9 +136,9 @@ def test_config_file_lies_under_the_options_and_over_what_it_extends(tmp_path, t
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_config_makes_a_recipe_and_an_ablation_differs_from_its_paper(tmp_path, name):
     model = name.split("-")[0]
-    (kind,) = [getattr(training, each) for each in training.__all__ if each.lower() == f"{model}recipe"]
+    (spec,) = [spec for spec in SPECS.values() if spec.command == model]
     given = {"base": "stage1"} if model == "depthpilot" else {}
-    recipe, paper = (kind.for_run(RunFolder(tmp_path), given, config) for config in (name, model))
+    recipe, paper = (recipe_for(spec, RunFolder(tmp_path), given, config) for config in (name, model))
     assert (recipe == paper) == (name == model)
 
 

@@ -4,19 +4,78 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
+from colofast.data.dataset import annotation_name
+from colofast.data.depth import normalise_depth
 from colofast.data.finding import as_text
 from colofast.data.labels import SPLIT_NAMES, Clip, attributes_of
+from colofast.data.masks import read_masks
 from colofast.data.preparing.cutting import Cut
-from colofast.data.preparing.sheet import choose_tiles, draw_sheet
+from colofast.data.preparing.looks import shown_frames, strangeness
+from colofast.data.reading import read_frames
 from colofast.data.tables import write_table
 from colofast.data.writing import SYNTHETIC_NOTICE
 from colofast.files import staged
 
 SHEET_FILE, SOURCES_FILE, LEFT_OUT_FILE = "contact_sheet.png", "sources.csv", "left_out.csv"
+_SIDE, _CAPTION, _COLUMNS, _MOST_TILES = 128, 26, 12, 384
+_ANY_CLIPS = 12  # so many come first whatever recording they are of. Then each has one, as each has its own crop
+
+
+class Tile(NamedTuple):
+    video: str
+    frame: int
+    label: str
+    recording: str
+
+
+def choose_tiles(cuts: Sequence[tuple[Clip, Cut]], frames: int) -> list[Tile]:
+    tiles, looks, unmeasured = [], [], []
+    for source, cut in cuts:
+        label = " ".join(source.labels.values())
+        unmeasured += [] if cut.looks else [Tile(cut.videos[0], 0, label, source.video)]
+        for video, own in zip(cut.videos, cut.looks, strict=False):
+            tiles += [Tile(video, frame, label, source.video) for frame in shown_frames(frames)]
+            looks += own
+    order = np.argsort(-strangeness(np.array(looks)), kind="stable") if looks else ()
+    chosen: dict[str, Tile] = {}
+    counts = Counter[str]()
+    for tile in (*(tiles[number] for number in order), *unmeasured):
+        if tile.video not in chosen and counts[tile.recording] < (3 if len(chosen) < _ANY_CLIPS else 1):
+            chosen[tile.video] = tile
+            counts[tile.recording] += 1
+    return list(chosen.values())[:_MOST_TILES]
+
+
+def draw_sheet(root: Path, tiles: Sequence[Tile]) -> Image.Image:
+    pictures = [[ImageOps.contain(each, (_SIDE, _SIDE)) for each in _pictures(root, tile)] for tile in tiles]
+    across = max(map(len, pictures))
+    columns, width, height = _COLUMNS // across, across * _SIDE + 2, _SIDE + _CAPTION
+    sheet = Image.new("RGB", (min(len(tiles), columns) * width, -(-len(tiles) // columns) * height), "white")
+    for number, (tile, own) in enumerate(zip(tiles, pictures, strict=True)):
+        cell = Image.new("RGB", (width - 2, height), "white")
+        for place, picture in enumerate(own):
+            cell.paste(picture, (place * _SIDE, 0))
+        ImageDraw.Draw(cell).text((1, _SIDE), f"{tile.label[:60]}\n{Path(tile.video).stem}", "black", spacing=1)
+        sheet.paste(cell, (number % columns * width, number // columns * height))
+    return sheet
+
+
+def _pictures(root: Path, tile: Tile) -> Iterator[Image.Image]:
+    yield Image.fromarray(next(islice(read_frames(root / tile.video), tile.frame, None)))
+    masks, depth = (root / annotation_name(Clip(tile.video, ""), kind) for kind in ("masks", "depth"))
+    if masks.exists():
+        yield Image.fromarray(next(islice(read_masks(masks), tile.frame, None))).convert("L")
+    if (depth := Path(f"{depth}.npy")).exists():
+        nearness = 127.5 - 127.5 * normalise_depth(np.load(depth, mmap_mode="r")[tile.frame])  # near walls are bright
+        yield Image.fromarray(nearness.clip(0, 255).astype(np.uint8))
 
 
 @dataclass(frozen=True)

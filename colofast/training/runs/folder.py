@@ -4,11 +4,13 @@
     RUN/log.csv                          the losses
     RUN/tensorboard/                     the same, and sample clips
     RUN/checkpoints/step-00001000/       the same model files, state.json and state.safetensors
+    RUN/kept/                            models that serve as another run's frozen part, however this one goes on
 
 A checkpoint is written under another name and then renamed, so one that has such a name is whole.
 """
 
 import csv
+import hashlib
 import logging
 import os
 import re
@@ -26,7 +28,8 @@ from safetensors.torch import load_file, save_file
 from colofast.data.reading import visible_entries
 from colofast.files import read_versioned_json, staged, write_versioned_json
 from colofast.outputs import check_writable
-from colofast.store.lineage import STATE_FORMAT
+from colofast.store.folders import CONFIG_FILE, WEIGHTS_FILE
+from colofast.store.lineage import STATE_FORMAT, state_file
 from colofast.training.runs.divergence import best_steps
 
 logger = logging.getLogger(__name__)
@@ -35,6 +38,29 @@ LOG_COLUMNS = ("step", "loss", "held_out_loss")
 _CHECKPOINT_NAME = re.compile(r"step-\d+")
 _CHECKPOINTS_KEPT = 2
 _LEFT_BY_A_KILL = ("checkpoints/.partial-*/step-*", ".partial-*/checkpoints*", ".partial-*/model.safetensors")
+KEPT_FOLDER = "kept"
+
+
+def keep_model(source: str) -> str:
+    """The name to record for `source`: for a run or one of its checkpoints, a lasting copy under `RUN/kept`.
+
+    Resuming a run replaces its model and deletes its checkpoints. Anything else is recorded as it is.
+    """
+    folder = Path(source).expanduser().resolve()
+    run = folder.parents[1] if folder.parent.name == "checkpoints" else folder
+    if not ((run / "checkpoints").is_dir() and (folder / WEIGHTS_FILE).is_file() and os.access(run, os.W_OK)):
+        return source
+    with (folder / WEIGHTS_FILE).open("rb") as weights:
+        kept = run / KEPT_FOLDER / hashlib.file_digest(weights, "sha256").hexdigest()[:12]
+    if not kept.exists():
+        with staged(kept, overwrite=True) as temporary:
+            temporary.mkdir()
+            for name in CONFIG_FILE, WEIGHTS_FILE:
+                shutil.copy(folder / name, temporary)
+            # Its record of whose video it learnt from, which a run that is started afresh would lose too.
+            if state := state_file(folder):
+                shutil.copy(state, temporary)
+    return str(kept)
 
 
 @dataclass

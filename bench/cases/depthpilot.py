@@ -20,7 +20,7 @@ from colofast.models.depthpilot.image_encoder import ImageEncoder
 from colofast.models.depthpilot.model import added_time_ids
 from colofast.models.depthpilot.temporal_codec import TemporalCodec
 from colofast.pipelines import DepthPilotPipeline
-from colofast.training.depthpilot.objective import denoising_loss
+from colofast.training.depthpilot.train import denoising_loss
 
 PROVIDERS = ("colofast", "eager", "compiled")
 FPS, GUIDANCE = 7, 3.0

@@ -13,7 +13,7 @@ from bench.registry import Call, Providers, Scale, Workload
 from bench.rivals.colodiff import graphed
 from bench.rivals.endogen import PlainEndoGenLoss
 from colofast.models import EndoGen, EndoGenConfig
-from colofast.training.endogen.objective import NextTokenLoss
+from colofast.training.endogen.train import NextTokenLoss
 
 Setting = tuple[str, int, int, int]  # preset, grid size, vocabulary, clips
 SETTINGS: dict[Scale, Setting] = {

@@ -9,9 +9,8 @@ from colofast.cli import convert, evaluate, generate, info, live, phantom, prepa
 from colofast.cli.options import with_options
 from colofast.cli.terminal import messages_on_stderr, say
 from colofast.extras import MissingExtra, naming_extras
-from colofast.options.declaring import options_of
+from colofast.options import PrepareOptions, options_of
 from colofast.options.evaluation import EvaluationOptions
-from colofast.options.reading import PrepareOptions
 from colofast.specs import SPECS
 from colofast.specs.colodiff import ColoDiffSampling
 

@@ -8,8 +8,7 @@ import typer
 
 from colofast.cli import options as shared
 from colofast.cli.terminal import say
-from colofast.options.declaring import as_flag, options_of
-from colofast.options.training import Precision
+from colofast.options import Precision, as_flag, options_of
 from colofast.specs import SPECS
 
 
@@ -37,8 +36,7 @@ def convert(
     from colofast.files import check_free
     from colofast.models.pretrained import recorded_name
     from colofast.outputs import check_writable
-    from colofast.store import SavedModel, load_model
-    from colofast.store.lineage import trace_lineage
+    from colofast.store import SavedModel, load_model, trace_lineage
     from colofast.store.sharing import share_model
 
     if (output / "checkpoints").exists():

@@ -12,9 +12,8 @@ import typer
 from colofast.cli import options as shared
 from colofast.cli.generate_clips import write_clips
 from colofast.cli.generate_dataset import write_dataset
-from colofast.cli.request import Request
-from colofast.options.declaring import Option, as_flag, options_of
-from colofast.options.generating import ClipOptions, DatasetOptions
+from colofast.cli.options import Request
+from colofast.options import ClipOptions, DatasetOptions, Option, as_flag, options_of
 from colofast.specs import SPECS
 
 _MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits

@@ -6,11 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from colofast.cli.options import parse_labels
-from colofast.cli.request import Request
+from colofast.cli.options import Request, parse_labels
 from colofast.cli.terminal import say
-from colofast.options.declaring import options_of
-from colofast.options.generating import ClipOptions
+from colofast.options import ClipOptions, options_of
 from colofast.progress import progress_bar
 
 if TYPE_CHECKING:

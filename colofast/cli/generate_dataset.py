@@ -1,14 +1,12 @@
 """`colofast generate` with `--per-class` or `--balance`, for a whole dataset."""
 
-from colofast.cli.options import parse_device, parse_labels
-from colofast.cli.request import Request
+from colofast.cli.options import Request, parse_device, parse_labels
 from colofast.cli.terminal import say
-from colofast.options.declaring import options_of
-from colofast.options.generating import DatasetOptions
+from colofast.options import DatasetOptions, options_of
 
 
 def write_dataset(request: Request, asked: DatasetOptions, model: str, device: str | None) -> None:
-    from colofast.store.lineage import trace_lineage
+    from colofast.store import trace_lineage
     from colofast.synthesis import generate_dataset
     from colofast.synthesis.copies import open_source
     from colofast.synthesis.folder import SyntheticFolder

@@ -5,12 +5,12 @@ import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from colofast.options.declaring import Option
-from colofast.options.training import DTYPE_NAMES, Precision
+from colofast.options import DTYPE_NAMES, Option, Precision, Sampling, as_flag, options_of
 from colofast.specs import SPECS
 
 if TYPE_CHECKING:
@@ -30,6 +30,26 @@ Labels = Annotated[list[str] | None, typer.Option(help="VALUE, or ATTRIBUTE=VALU
 Size = Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. [default: as trained]")]
 RunPrecision = Annotated[Precision | None, typer.Option(help="[default: half on a GPU, fp32 on a CPU]")]
 Fp8 = Annotated[bool, typer.Option("--fp8", help="ColoDiff: linear layers in fp8, on a GPU that has it.")]
+if TYPE_CHECKING:
+    from colofast.pipelines import Pipeline
+
+
+class Request(NamedTuple):
+    load: Callable[[], "Pipeline"]  # slow, so a job calls it once it has checked the rest
+    labels: list[str]
+    given: Mapping[str, Any]  # the sampling options on the command line
+    shape: Mapping[str, Any]  # the pipeline's `height`, `width` and `num_frames`
+    output: Path
+    seed: int | None
+    fps: float | None
+    overwrite: bool
+    progress: bool
+
+    def sampling(self, pipe: "Pipeline") -> Sampling:
+        """The given options over the model's defaults. One that the model lacks is refused, not ignored."""
+        if foreign := [name for name in self.given if name not in options_of(pipe.spec.sampling)]:
+            raise ValueError(f"{as_flag(foreign[0])} does not apply to {pipe.spec.name}; leave it out")
+        return pipe.spec.sampling(**self.given)
 
 
 def output(description: str) -> Any:
@@ -38,9 +58,7 @@ def output(description: str) -> Any:
 
 def shown_default(option: Option) -> str:
     default = option.default if option.shown is None else option.shown
-    if isinstance(default, bool):
-        return "yes" if default else "no"
-    return "" if default is None else f"{default:g}" if isinstance(default, float) else str(default)
+    return {"True": "yes", "False": "no", "None": ""}.get(str(default), str(default).removesuffix(".0"))
 
 
 def _parameter(option: Option) -> inspect.Parameter:

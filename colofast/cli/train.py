@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from colofast.cli.options import Command, Device, Quiet, output, parse_device, with_options
-from colofast.options.declaring import options_of
-from colofast.options.training import Recipe
+from colofast.options import Recipe, options_of
 from colofast.specs import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,5 @@ def train_command(spec: ModelSpec) -> Command:
         state = spec.get("train")(data, run, device=parse_device(device), **options)
         logger.info("Saved %s at step %d; last loss %.4f", run, state.step, state.log[-1]["loss"])
 
-    def is_shared(name: str) -> bool:
-        return name in options_of(Recipe) and name not in ("preset", "init")
-
-    return with_options(train, sorted(options_of(spec.options).values(), key=lambda each: is_shared(each.name)))
+    shared = options_of(Recipe).keys() - {"preset", "init"}  # the model's own come first
+    return with_options(train, sorted(options_of(spec.options).values(), key=lambda each: each.name in shared))

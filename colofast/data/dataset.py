@@ -27,7 +27,7 @@ from colofast.data.reading import (
 from colofast.data.stills import are_unrelated
 from colofast.data.writing import SYNTHETIC_NOTICE, WRITERS, check_fps
 from colofast.files import read_versioned_json, staged, write_versioned_json
-from colofast.options.reading import DEFAULT_FPS
+from colofast.options import DEFAULT_FPS
 
 FORMAT_NAME, FORMAT_VERSION = "colofast-dataset", 1
 

@@ -26,7 +26,7 @@ from colofast.data.reading import (
 from colofast.data.scenes import cuts_by_name, with_cuts
 from colofast.data.screening import RUN_FRAMES, Dropped, note_dropped, screen_run
 from colofast.data.survey import is_synthetic, remembered_survey, survey
-from colofast.options.reading import MANUAL_CROP
+from colofast.options import MANUAL_CROP
 
 _LEAST_SCENE = 32  # pixels; a smaller picture has too little detail to follow
 Item = TypeVar("Item", bound=tuple)

@@ -26,7 +26,7 @@ from colofast.data.spans import with_spans
 from colofast.data.stills import with_stills
 from colofast.data.survey import is_generated
 from colofast.data.tables import TABLE_SUFFIXES
-from colofast.options.reading import Layout
+from colofast.options import Layout
 
 LAYOUTS = get_args(Layout)
 

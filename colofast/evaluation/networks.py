@@ -14,7 +14,7 @@ from torch import Tensor
 
 from colofast.evaluation.clips import PAPERS_FRAMES
 from colofast.evaluation.learning import to_pixels
-from colofast.models.checkpoints import first_line, load_weights, read_weights
+from colofast.models.base import first_line, load_weights, read_weights
 from colofast.models.pretrained import load_part
 
 I3D_SHA256 = "bec6519f66ea534e953026b4ae2c65553c17bf105611c746d904657e5860a5e2"  # StyleGAN-V's i3d_torchscript.pt

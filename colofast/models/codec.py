@@ -12,7 +12,7 @@ from colofast import ops
 from colofast.models.checks import check_finite
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
-from colofast.specs.config import DEFAULT_VAE
+from colofast.specs import DEFAULT_VAE
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 
 
 def recorded_name(name: str | Path) -> str:

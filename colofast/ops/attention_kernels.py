@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from colofast.ops import attention_native
+from colofast.ops import native
 from colofast.ops.attention_reference import attention_ref
-from colofast.ops.backend import HAS_TRITON, dense, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, dense, dense_rows, triton_obstacle
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
@@ -20,6 +20,39 @@ if HAS_TRITON:
     from colofast.kernels.value_embed_attention import value_embed_attention_bwd, value_embed_attention_fwd
 
 MAX_HEAD_DIM = 128
+
+
+def _native_results(q: Tensor) -> list[Tensor]:
+    """The output, and the two values of each query's softmax that the backward pass needs."""
+    batch, length, positions, heads, _ = shape = q.shape
+    return [q.new_empty(shape), q.new_empty((batch, positions, heads, 2, length))]
+
+
+def _native_fwd(q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None) -> list[Tensor]:
+    results = _native_results(q)
+    native.run("attention_forward", *map(dense_rows, (q, k, v, embed)), lam, into=results)
+    return results
+
+
+def _native_bwd(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    embed: Tensor | None,
+    lam: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dembed: Tensor | None,
+    out: Tensor,
+    softmax: Tensor,
+) -> Tensor | None:
+    """Fills the gradients that it is given. Returns that of `lam` in parts, (parts, head, dim)."""
+    dlam = None if lam is None else q.new_empty((q.shape[0], *q.shape[2:]))
+    given = map(dense_rows, (q, k, v, embed, lam, out, softmax, dout))
+    native.run("attention_backward", *given, into=[dq, dk, dv, dembed, dlam])
+    return None if dlam is None else dlam.flatten(0, 1)
 
 
 def triton_attention_obstacle(q: Tensor) -> str | None:
@@ -44,7 +77,7 @@ def _forward(
 ) -> list[Tensor]:
     q, k, v = unpack(_present(q, k, v))
     if backend == "native":
-        return attention_native.attention_fwd(q, k, v, embed, dense(lam))
+        return _native_fwd(q, k, v, embed, dense(lam))
     if fits_one_tile(q):
         return [timestream_attention_fwd(q, k, v, embed, dense(lam))]
     return list(value_embed_attention_fwd(q, k, v, embed, dense(lam)))
@@ -56,7 +89,7 @@ def _(
 ) -> list[Tensor]:
     q = unpack(_present(q, k, v))[0]
     if backend == "native":
-        return attention_native.empty_results(q)
+        return _native_results(q)
     batch, length, positions, heads, _ = q.shape
     out = q.new_empty(q.shape)
     return [out] if fits_one_tile(q) else [out, q.new_empty((batch, positions, heads, length), dtype=torch.float32)]
@@ -68,7 +101,7 @@ def _backward(
 ) -> list[Tensor]:
     dqkv = [x.new_empty(x.shape) for x in qkv]
     dembed = None if embed is None else embed.new_empty(embed.shape)
-    launcher: Any = attention_native.attention_bwd
+    launcher: Any = _native_bwd
     if backend == "triton":
         launcher = value_embed_attention_bwd if results else timestream_attention_bwd
     dlam = launcher(dout, *unpack(qkv), embed, dense(lam), *unpack(dqkv), dembed, *results)

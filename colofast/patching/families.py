@@ -14,9 +14,9 @@ from colofast.patching.swap import Decision, Family, Leave
 OLDEST_DIFFUSERS = "0.35"  # whose layers the patches were checked against
 # These modules import diffusers, so each is loaded only once one of its classes is met.
 _IN_DIFFUSERS = {
-    "colofast.patching.autoencoder.plan": (".vae.Encoder", ".vae.Decoder"),
+    "colofast.patching.autoencoder.blocks": (".vae.Encoder", ".vae.Decoder"),
     "colofast.patching.latte.in_diffusers": (".LatteTransformer3DModel",),
-    "colofast.patching.svd.plan": (
+    "colofast.patching.svd.unet": (
         ".UNetSpatioTemporalConditionModel",
         ".TemporalDecoder",
         ".SpatioTemporalResBlock",

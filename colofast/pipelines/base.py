@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from colofast.pipelines.labels import Label, label_indices
-from colofast.specs import ModelSpec, spec_of
-from colofast.specs.config import Attributes
+from colofast.specs import Attributes, ModelSpec, spec_of
 from colofast.store import SavedModel, save_model
 
 MAX_PIXELS = 2**32  # of one call's frames together, which is 12 GiB

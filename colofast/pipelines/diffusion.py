@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from colofast.models import FrameCodec
-from colofast.options.reading import MAX_FRAMES
+from colofast.options import MAX_FRAMES
 from colofast.pipelines.base import Pipeline, check_clip_count
-from colofast.specs.config import latent_size
+from colofast.specs import latent_size
 
 # (pipeline, step index, timestep, {"latents": ...}); it may return a dictionary with new latents.
 Callback = Callable[[Any, int, int, dict[str, Tensor]], Mapping[str, Tensor] | None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from colofast.specs.config import Attributes
+from colofast.specs import Attributes
 
 Label = str | Mapping[str, str | None] | None
 

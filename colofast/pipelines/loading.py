@@ -33,8 +33,7 @@ def load(
     """
     with naming_extras():
         saved = load_model(name, None, importing=None, with_base=True, **frozen_parts)
-        spec = saved.spec
-        if spec.pipeline is None:
+        if (spec := saved.spec).pipeline is None:
             raise ValueError(f"{name} holds a model of class {spec.name}, which generates no video")
         pipe: Pipeline = spec.get("pipeline").from_saved(saved)
     pipe.to(device or ("cuda" if torch.cuda.is_available() else "cpu"), dtype)

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from colofast.options.declaring import option
-from colofast.options.generating import GuidedSampling
-from colofast.options.training import Recipe, changeable
+from colofast.options import GuidedSampling, Recipe, changeable, option
 from colofast.specs.config import DEFAULT_VAE, MAX_DEPTH, LabelledConfig, count, share
 from colofast.specs.spec import FrozenPart, Importer, ModelSpec
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from colofast.options.declaring import Options, option
-from colofast.options.reading import MAX_SIDE
+from colofast.options import MAX_SIDE, Options, option
 
 Attributes = Mapping[str, Sequence[str]]
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from colofast.options.declaring import check_range, option
-from colofast.options.generating import GuidedSampling
-from colofast.options.training import Recipe, changeable
+from colofast.options import GuidedSampling, Recipe, changeable, check_range, option
 from colofast.specs.config import DEFAULT_VAE, MAX_LAYERS_IN_A_LEVEL, MAX_WIDTH, ModelConfig, count, share
 from colofast.specs.spec import FrozenPart, ModelSpec
 

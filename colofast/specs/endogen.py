@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
-from colofast.options.declaring import option
-from colofast.options.generating import GuidedSampling
-from colofast.options.training import Recipe, changeable
+from colofast.options import GuidedSampling, Recipe, changeable, option
 from colofast.specs.config import MAX_DEPTH, LabelledConfig, count, latent_size, share
 from colofast.specs.spec import FrozenPart, Importer, ModelSpec, Release
 

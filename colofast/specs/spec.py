@@ -7,9 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from colofast.options.declaring import option, options_of
-from colofast.options.generating import Sampling
-from colofast.options.training import Recipe
+from colofast.options import Recipe, Sampling, option, options_of
 from colofast.specs.config import ModelConfig
 
 

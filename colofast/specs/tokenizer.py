@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from colofast.options.declaring import option
-from colofast.options.training import Recipe
+from colofast.options import Recipe, option
 from colofast.specs.config import MAX_LAYERS_IN_A_LEVEL, ModelConfig, count
 from colofast.specs.endogen import cells_per_side
 from colofast.specs.spec import Importer, ModelSpec

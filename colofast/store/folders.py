@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from colofast.files import read_versioned_json, staged, write_versioned_json
-from colofast.models.checkpoints import read_weights
+from colofast.models.base import read_weights
 
 FORMAT, VERSION = "colofast model", 3
 _VERSION_WITHOUT_PARTS = 2  # written where it will do, so that more releases open the model

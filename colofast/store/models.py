@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from colofast.models.base import Base, Model
-from colofast.models.checkpoints import read_checkpoint, state_dict_in
+from colofast.models.base import Base, Model, read_checkpoint, state_dict_in
 from colofast.models.pretrained import recorded_name
-from colofast.options.declaring import as_flag
-from colofast.options.reading import DEFAULT_FPS
-from colofast.specs import SPECS, ModelSpec, spec_named, spec_of
-from colofast.specs.spec import Release
+from colofast.options import DEFAULT_FPS, as_flag
+from colofast.specs import SPECS, ModelSpec, Release, spec_named, spec_of
 from colofast.store import folders
 from colofast.store.sources import checkpoint_file, model_folder
 

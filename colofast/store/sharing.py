@@ -11,7 +11,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from colofast.files import staged
-from colofast.options.declaring import as_flag
+from colofast.options import as_flag
 from colofast.outputs import check_apart, held
 from colofast.specs import ModelSpec
 from colofast.store import folders

@@ -9,9 +9,9 @@ from urllib.request import urlopen
 import torch
 
 from colofast.files import staged
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 from colofast.progress import progress_bar
-from colofast.specs.spec import BUILT_IN, Release
+from colofast.specs import BUILT_IN, Release
 from colofast.store.folders import CONFIG_FILE, PARTS_FOLDER, WEIGHTS_FILE
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")

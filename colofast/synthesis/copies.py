@@ -8,7 +8,7 @@ from pathlib import Path
 
 from colofast.copying import CopyFinder
 from colofast.data import Dataset, open_dataset, read_frames
-from colofast.store.lineage import Lineage
+from colofast.store import Lineage
 
 logger = logging.getLogger(__name__)
 

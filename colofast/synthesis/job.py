@@ -19,19 +19,16 @@ from colofast.data import Clip, Dataset, hold_out, weights_digest
 from colofast.data.labels import name_some
 from colofast.data.provenance import Learnt, generator_record, keep_private_note, learnt_from
 from colofast.data.writing import check_fps
-from colofast.options.declaring import options_of
-from colofast.options.generating import DatasetOptions
+from colofast.options import DatasetOptions, options_of
 from colofast.outputs import check_apart, holding_output
 from colofast.pipelines import Pipeline
 from colofast.progress import progress_bar
 from colofast.sampling.second_order import SECOND_ORDER
-from colofast.store.lineage import Lineage, trace_lineage
-from colofast.store.sources import public_name
-from colofast.synthesis.catalogue import MAX_REPLACEMENTS, Catalogue
+from colofast.store import Lineage, public_name, trace_lineage
 from colofast.synthesis.copies import CopyGuard
 from colofast.synthesis.folder import SyntheticFolder
 from colofast.synthesis.makers import Maker, label_attributes, maker_for
-from colofast.synthesis.plan import Plan, plan_from_attributes, plan_from_clips
+from colofast.synthesis.plan import MAX_REPLACEMENTS, Catalogue, Plan, plan_from_attributes, plan_from_clips
 from colofast.training.processes import as_in_main_process, in_main_process, join_processes
 
 logger = logging.getLogger(__name__)

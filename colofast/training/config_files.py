@@ -9,8 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from colofast.options.declaring import options_of
-from colofast.options.training import Recipe
+from colofast.options import Recipe, options_of
 from colofast.specs import ModelSpec
 from colofast.training.runs.folder import RunFolder
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
-from colofast.options.training import LoopSettings
+from colofast.options import LoopSettings
 from colofast.training.muon import Muon
 
 # What each keeps for a weight that has had a gradient.

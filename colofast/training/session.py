@@ -21,11 +21,9 @@ from colofast.data.earlier import list_as_before
 from colofast.data.listing import Reading
 from colofast.data.provenance import learnt_from
 from colofast.models import Model
-from colofast.options.declaring import as_flag
-from colofast.options.training import Recipe
+from colofast.options import Recipe, as_flag
 from colofast.specs import ModelSpec
-from colofast.store import SavedModel, load_model, save_model
-from colofast.store.lineage import as_record, inherited
+from colofast.store import SavedModel, as_record, inherited, load_model, save_model
 from colofast.training.config_files import recipe_for
 from colofast.training.examples.batches import Examples, SeedUse, torch_seed
 from colofast.training.examples.clips import EncodedClips, TrainingClips, encode_clips
@@ -105,11 +103,9 @@ class Session:
 
     def start(self, **parts: Any) -> SavedModel | None:
         """The checkpoint to resume, or else the model of `init`. `parts` are as for `load_model`."""
-        source, importer = self.resumed or self.recipe.init, self.spec.importer
+        source, importer = self.resumed or self.recipe.init, None if self.resumed else self.spec.importer
         importing = {name: getattr(self.recipe, name) for name in importer.options} if importer else {}
-        return (
-            load_model(source, self.spec.name, importing={} if self.resumed else importing, **parts) if source else None
-        )
+        return load_model(source, self.spec.name, importing=importing, **parts) if source else None
 
     def first_config(self, start: SavedModel | None, **for_preset: Any) -> Any:
         """That of the model to start from, or else the preset's."""

@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from colofast.options.training import DTYPE_NAMES, LoopSettings
+from colofast.options import DTYPE_NAMES, LoopSettings
 from colofast.training.examples.batches import Batch, SeedUse, torch_seed
 from colofast.training.optimizers import WeightAverage, build_optimizers, restore_optimizer_state
 

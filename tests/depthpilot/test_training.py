@@ -13,7 +13,7 @@ from colofast.data import read_frames
 from colofast.data.phantom import write_phantom
 from colofast.store import load_model
 from colofast.training import train_depthpilot
-from colofast.training.depthpilot.objective import denoising_loss
+from colofast.training.depthpilot.train import denoising_loss
 from colofast.training.trainer import Trainer
 from tests.clips import files_in, write_class_folders, write_tiny_vae
 from tests.depthpilot.subjects import some_depth, some_image, write_vision_model

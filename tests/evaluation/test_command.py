@@ -129,7 +129,7 @@ def test_mistakes_are_one_line_and_change_nothing(run, tmp_path):
         "-o real --overwrite": "holds other files",
         "-o page.html": "the output is a folder",
         "-o new --seeds 1": "seeds must be 2 or more",
-        "-o new --size 99999": "must be from 1 to 4096",
+        "-o new --size 99999": "must be at most 4,096",
         "-o new --frames 9": "no real clip has 9 frames; use --frames 8",
         "-o new --i3d missing.pt": "missing.pt is not a file",
         "-o new --downstream": "--trust-holdout",

@@ -128,7 +128,7 @@ def test_bad_input():
         ((latents[0], timesteps), r"latents must be \(batch, frames, 4, height, width\)"),
         ((latents, timesteps[:, :2]), r"timesteps must be \(2,\) or \(2, 3\)"),
         ((latents, timesteps, labels[:, 0]), r"labels must be integers shaped \(2, 2\)"),
-        ((latents, timesteps, labels + 3), "up to the null index"),
+        ((latents, timesteps, labels + 3), "labels of .* must be from 0 to"),
     ]:
         with pytest.raises(ValueError, match=message):
             model(*inputs)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import colofast
 from colofast.models import EndoGen, EndoGenConfig
 from colofast.models.endogen.model import CLASS_TABLE
-from colofast.training.endogen.objective import NextTokenLoss
+from colofast.training.endogen.train import NextTokenLoss
 from tests.checks import relative_error
 from tests.models.endogens import random_endogen, write_released_gpt
 
@@ -157,7 +157,7 @@ def test_an_incomplete_or_foreign_checkpoint_is_named(tmp_path):
         ([[0.0]], [0], "tokens must be integers"),
         ([[0] * 17], [0], "up to 16"),
         ([[0]], [3], "labels of 'label' must be from 0 to 2, and got 3"),
-        ([[0]], [0, 1], r"labels must be shaped \(1, 1\)"),
+        ([[0]], [0, 1], r"labels must be integers shaped \(1, 1\)"),
     ],
 )
 def test_out_of_range_input_is_refused_before_any_layer_runs(device, tokens, labels, message):

@@ -15,7 +15,7 @@ from colofast.models.sgp import pack_frames
 from colofast.pipelines import load_tokenizer
 from colofast.store import load_model, save_model
 from colofast.training import train_endogen, train_tokenizer
-from colofast.training.endogen.objective import EndoGenExamples
+from colofast.training.endogen.train import EndoGenExamples
 from colofast.training.session import Session
 from tests.clips import files_in, write_frames
 from tests.models.endogens import random_tokenizer, write_released_gpt, write_released_tokenizer

@@ -25,7 +25,7 @@ from colofast.data.preparing.summary import Summary, write_reports
 from colofast.data.reading import frame_rate, natural_key, read_frames
 from colofast.data.screening import as_left_out, check_most_stay
 from colofast.data.writing import check_fps
-from colofast.options.reading import MAX_FRAMES, PrepareOptions
+from colofast.options import MAX_FRAMES, PrepareOptions
 from colofast.outputs import check_apart, holding_output
 from colofast.progress import progress_bar
 from colofast.workers import default_workers

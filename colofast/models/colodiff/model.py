@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from colofast import ops
 from colofast.models.base import Model
+from colofast.models.checks import label_table
 from colofast.models.colodiff.fp8 import Fp8Block, check_fp8
 from colofast.models.colodiff.latte import convert_latte
 from colofast.nn import GeluMLP, TimeStreamAttention, ValueEmbedAttention
@@ -170,7 +171,8 @@ class ColoDiff(Model):
         table = timesteps if timesteps.ndim == 2 else timesteps[:, None]
         condition = self.time_mlp(timestep_features(table.to(device)).to(self.pos_embed.dtype))
         if labels is not None:
-            labels = self._checked_labels(labels, len(timesteps)).to(device)
+            # Reading values back from a GPU would stall it, and its embedding kernel checks them anyway.
+            labels = label_table(labels, len(timesteps), self.config.attributes, labels.is_cpu).to(device)
         prototypes: Any
         for attribute, prototypes in enumerate(self.prototypes):
             rows = prototypes.weight[-1] if labels is None else prototypes(labels[:, attribute, None])
@@ -201,22 +203,6 @@ class ColoDiff(Model):
             raise ValueError(
                 f"timesteps must be {tuple(shape[:1])} or {tuple(shape[:2])}, not {tuple(timesteps.shape)}"
             )
-
-    def _checked_labels(self, labels: Tensor, batch: int) -> Tensor:
-        nulls = self.config.null_labels
-        table = labels[:, None] if labels.ndim == 1 else labels
-        if table.shape != (batch, len(nulls)) or labels.is_floating_point():
-            raise ValueError(
-                f"labels must be integers shaped {(batch, len(nulls))}, one column for each of the model's attributes, "
-                f"and got {labels.dtype} {tuple(labels.shape)}"
-            )
-        # Reading values back from a GPU would stall it, and its embedding kernel checks them anyway.
-        rows = table.tolist() if table.is_cpu and not torch.compiler.is_compiling() else []
-        if any(not 0 <= index <= null for row in rows for index, null in zip(row, nulls, strict=True)):
-            raise ValueError(
-                f"labels must be from 0 up to the null index of each attribute, {nulls}, not {labels.tolist()}"
-            )
-        return table
 
     @classmethod
     def from_released(cls, weights: Mapping[str, Tensor], **fields: Any) -> Self:

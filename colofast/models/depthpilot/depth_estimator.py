@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 from colofast.models.pretrained import load_part, recorded_name
 
 

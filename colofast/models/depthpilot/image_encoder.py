@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.specs.depthpilot import DEFAULT_IMAGE_ENCODER
 

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.models.base import Base, Model
-from colofast.models.checkpoints import load_weights
+from colofast.models.base import Base, Model, load_weights
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.nn import KANLinear
 from colofast.patching.apply import swap_layers

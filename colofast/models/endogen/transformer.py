@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from colofast import ops
 from colofast.models.base import Model
-from colofast.models.checks import check_indices
+from colofast.models.checks import check_indices, label_table
 from colofast.nn import SATMask
 from colofast.nn.guards import is_plain, run_linear
 from colofast.specs.endogen import EndoGenConfig
@@ -161,12 +161,4 @@ class Transformer(Model):
         nulls, device = self.config.null_labels, self.rope_bits.device
         if labels is None:
             return torch.tensor(nulls, dtype=torch.long, device=device).expand(batch, -1)
-        table = labels[:, None] if labels.ndim == 1 else labels
-        if table.shape != (batch, len(nulls)):
-            raise ValueError(
-                f"labels must be shaped {(batch, len(nulls))}, one column for each of the model's attributes, "
-                f"and got {tuple(labels.shape)}"
-            )
-        for name, column, null in zip(self.config.attributes, table.unbind(1), nulls, strict=True):
-            check_indices(f"labels of {name!r}", column, null + 1)
-        return table.to(device, torch.long)
+        return label_table(labels, batch, self.config.attributes, reads_values=True).to(device, torch.long)

@@ -4,7 +4,7 @@ Every step asks, on every call, whether its layer is still the stock one. A laye
 unfamiliar setting is called as a module, and the layers around it stay fused.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -31,9 +31,21 @@ from colofast.patching.autoencoder.pending import (
     run_upsampling_conv,
 )
 from colofast.patching.clip_cache import Derive, afresh
-from colofast.patching.swap import Patched
+from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
 
-__all__ = ["Decoder", "Encoder", "FusedDecoder", "FusedEncoder"]
+_GAIN = "channels-last, with biases and residuals folded into a fused GroupNorm + SiLU"
+
+
+def plan(module: Any) -> Iterator[Decision]:
+    cls = original_class(module)
+    if cls.forward not in (Encoder.forward, Decoder.forward):
+        yield Leave(module, "it is a subclass with its own forward")
+    elif not isinstance(module.conv_norm_out, nn.GroupNorm):
+        yield Leave(module, f"it normalises with {type(module.conv_norm_out).__name__}, not GroupNorm")
+    elif issubclass(cls, Encoder):
+        yield Swap(module, FusedEncoder, _GAIN)
+    else:
+        yield Swap(module, FusedDecoder, f"{_GAIN}, and upsampling folded into its convolution")
 
 
 class FusedEncoder(Patched):

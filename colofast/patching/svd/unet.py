@@ -1,18 +1,27 @@
-"""Stable Video Diffusion's UNet, with a callback between its blocks, and its decoder. This imports diffusers."""
+"""Stable Video Diffusion's UNet, with a callback between its blocks, and its decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from diffusers.models.unets.unet_spatio_temporal_condition import UNetSpatioTemporalConditionOutput
+from diffusers.models.autoencoders.autoencoder_kl_temporal_decoder import TemporalDecoder
+from diffusers.models.resnet import SpatioTemporalResBlock
+from diffusers.models.transformers.transformer_temporal import TransformerSpatioTemporalModel
+from diffusers.models.unets.unet_spatio_temporal_condition import (
+    UNetSpatioTemporalConditionModel,
+    UNetSpatioTemporalConditionOutput,
+)
 from torch import Tensor, nn
 
 from colofast.patching.autoencoder.pending import Pending, run_conv, run_head
 from colofast.patching.clip_cache import ClipCache, afresh
+from colofast.patching.diffusers_checks import foreign_forward
 from colofast.patching.svd.blocks import run_decoder_block, run_down_block, run_mid_block, run_up_block
-from colofast.patching.svd.layers import Conditions
-from colofast.patching.swap import Patched
+from colofast.patching.svd.layers import Conditions, VideoLayer, objection
+from colofast.patching.svd.resnet import FusedResBlock
+from colofast.patching.svd.transformer import FusedTransformer
+from colofast.patching.swap import Decision, Leave, Patched, Swap
 
 AfterBlock = Callable[[str, Tensor], Tensor]
 """Takes a block's name and its (B * F, C, H, W) output, and returns what the next block is to receive."""
@@ -125,3 +134,27 @@ def _conditions(
 
 def _for_each_frame(per_clip: Tensor, frames: int) -> Tensor:
     return per_clip.repeat_interleave(frames, dim=0)
+
+
+_MODEL_GAIN = "channels-last from end to end, with upsampling folded into its convolution"
+_RESNET_GAIN = "fused GroupNorm + SiLU and blend, with no permutes"
+_TRANSFORMER_GAIN = "fused norms, attention, GEGLU and blend, with no permutes; a single context token is one vector"
+_MODULES: list[tuple[Any, type[Patched], str]] = [
+    (UNetSpatioTemporalConditionModel, FusedUNet, _MODEL_GAIN),
+    (TemporalDecoder, FusedTemporalDecoder, _MODEL_GAIN),
+    (SpatioTemporalResBlock, FusedResBlock, _RESNET_GAIN),
+    (TransformerSpatioTemporalModel, FusedTransformer, _TRANSFORMER_GAIN),
+]
+
+
+def plan(module: Any) -> Iterator[Decision]:
+    for stock, mixin, gain in _MODULES:
+        if not isinstance(module, stock):
+            continue
+        if reason := foreign_forward(module, stock, mixin):
+            yield Leave(module, reason)
+        elif issubclass(mixin, VideoLayer) and (reason := objection(module)):
+            # A hook or a processor may be gone by the next call, which checks again.
+            yield Swap(module, mixin, f"not fused for as long as {reason}")
+        else:
+            yield Swap(module, mixin, gain)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from colofast.models import ColoDiff, FrameCodec
-from colofast.options.reading import DEFAULT_FPS
+from colofast.options import DEFAULT_FPS
 from colofast.pipelines.base import Clips, check_guidance, clip_labels, count_clips
 from colofast.pipelines.colodiff.denoiser import Denoiser, Workspace
 from colofast.pipelines.colodiff.stream import Controls, Stream

@@ -18,7 +18,7 @@ from colofast.models.depthpilot.depth_estimator import DepthEstimator
 from colofast.models.depthpilot.image_encoder import ImageEncoder
 from colofast.models.depthpilot.model import MOTION_BUCKET, NOISE_AUG_STRENGTH, added_time_ids
 from colofast.models.depthpilot.temporal_codec import TemporalCodec
-from colofast.options.reading import DEFAULT_FPS
+from colofast.options import DEFAULT_FPS
 from colofast.pipelines.base import Clips, check_guidance, count_clips
 from colofast.pipelines.decoding import Decoding, empty_video
 from colofast.pipelines.depthpilot.inputs import Source, depth_sources, load_depth, load_images, stack_depth
@@ -29,7 +29,7 @@ from colofast.sampling import Generators, GraphCache, History, check_sampler, dr
 from colofast.sampling.euler import input_scale, karras_sigmas, timestep_of
 from colofast.sampling.second_order import SECOND_ORDER, slope_weights
 from colofast.specs.depthpilot import SPEC, DepthPilotSampling
-from colofast.store.models import SavedModel, open_base
+from colofast.store import SavedModel, open_base
 
 logger = logging.getLogger(__name__)
 

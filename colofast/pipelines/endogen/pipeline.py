@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from colofast.models import EndoGen, VQTokenizer
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 from colofast.models.pretrained import recorded_name
 from colofast.models.sgp import check_tokenizer, decode_clips, encode_clips
-from colofast.options.reading import DEFAULT_FPS
+from colofast.options import DEFAULT_FPS
 from colofast.pipelines.base import Clips, Pipeline, check_clip_count, clip_labels, count_clips
 from colofast.pipelines.labels import Label
 from colofast.progress import progress_bar

@@ -11,10 +11,9 @@ import torch
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.outputs import holding_output
 from colofast.pipelines import ColoDiffPipeline
+from colofast.specs import latent_size
 from colofast.specs.colodiff import SPEC
-from colofast.specs.config import latent_size
-from colofast.store import SavedModel
-from colofast.store.sources import is_imported
+from colofast.store import SavedModel, is_imported
 from colofast.training.colodiff.objective import ColoDiffExamples, denoising_loss, encode_posterior
 from colofast.training.runs.folder import RunState
 from colofast.training.session import Session, part_digest

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from colofast.data import Clip
-from colofast.specs.config import Attributes
+from colofast.specs import Attributes
 from colofast.training.examples.batches import Example, Examples
 from colofast.training.examples.clips import EncodedClips
 

@@ -28,8 +28,8 @@ from safetensors.torch import load_file, save_file
 from colofast.data.reading import visible_entries
 from colofast.files import read_versioned_json, staged, write_versioned_json
 from colofast.outputs import check_writable
+from colofast.store import STATE_FORMAT, state_file
 from colofast.store.folders import CONFIG_FILE, WEIGHTS_FILE
-from colofast.store.lineage import STATE_FORMAT, state_file
 from colofast.training.runs.divergence import best_steps
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from colofast.data.phantom.storing import phantom_labels
 from colofast.models import VQTokenizer
 from colofast.models.sgp import decode_pictures, pack_frames, unpack_frames
 from colofast.outputs import holding_output
-from colofast.specs.config import latent_size
+from colofast.specs import latent_size
 from colofast.specs.tokenizer import DEFAULT_FRAMES, SPEC
 from colofast.training.examples.batches import Batch, Example
 from colofast.training.examples.windows import Windows

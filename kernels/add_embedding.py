@@ -8,16 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.head_tiles import as_view, rows_of
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, dense_like, launch
 
 FORWARD_ROWS, BACKWARD_ROWS, BLOCK_C = 16, 32, 128
 
 
 @triton.jit
 def _locate(
-    length: tl.tensor, positions: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    length: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+) -> tl.tuple:
     # A program takes ROWS tokens and BLOCK_C of the heads × dim channels.
     chunks: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
     tile = tl.program_id(0) // chunks
@@ -29,10 +33,17 @@ def _locate(
 
 @triton.jit
 def _add_embedding_fwd_kernel(
-    v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, out_view: tl.tuple,
-    length: tl.tensor, positions: tl.tensor,
-    WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:  # fmt: skip
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    out_view: tl.tuple,
+    length: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     batch, token, position, col, live, _ = _locate(length, positions, WIDTH, DIM, ROWS, BLOCK_C)
     v = tl.load(rows_of(v_view, batch, token, position, col // DIM) + col % DIM, live)
     embed = tl.load(rows_of(embed_view, batch, token, position, col // DIM) + col % DIM, live)
@@ -42,10 +53,18 @@ def _add_embedding_fwd_kernel(
 
 @triton.jit
 def _add_embedding_bwd_kernel(
-    dout_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, dembed_view: tl.tuple, dlam_ptr: tl.tensor,
-    length: tl.tensor, positions: tl.tensor,
-    WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:  # fmt: skip
+    dout_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    dembed_view: tl.tuple,
+    dlam_ptr: tl.tensor,
+    length: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     batch, token, position, col, live, tile = _locate(length, positions, WIDTH, DIM, ROWS, BLOCK_C)
     dout = tl.load(rows_of(dout_view, batch, token, position, col // DIM) + col % DIM, live, 0.0).to(tl.float32)
     embed = tl.load(rows_of(embed_view, batch, token, position, col // DIM) + col % DIM, live, 0.0).to(tl.float32)
@@ -55,24 +74,46 @@ def _add_embedding_bwd_kernel(
 
 
 def _tiles(embed: Tensor, rows: int) -> int:
-    return embed.shape[0] * embed.shape[2] * triton.cdiv(embed.shape[1], rows)
+    batch, length, positions, _, _ = embed.shape
+    return batch * positions * cdiv(length, rows)
 
 
-def _launch(kernel: Any, rows: int, embed: Tensor, *args: Any) -> None:
+def _launch(kernel: Any, rows: int, embed: Tensor, lam: Tensor, **tensors: Any) -> None:
     _, length, positions, heads, dim = embed.shape
-    grid = (_tiles(embed, rows) * triton.cdiv(heads * dim, BLOCK_C),)
-    launch(kernel, grid, embed.device, *args, length, positions, WIDTH=heads * dim, DIM=dim, ROWS=rows, BLOCK_C=BLOCK_C)
+    grid = (_tiles(embed, rows) * cdiv(heads * dim, BLOCK_C),)
+    launch(
+        kernel,
+        grid,
+        embed.device,
+        embed_view=as_view(embed),
+        lam_ptr=lam,
+        **tensors,
+        length=length,
+        positions=positions,
+        WIDTH=heads * dim,
+        DIM=dim,
+        ROWS=rows,
+        BLOCK_C=BLOCK_C,
+    )
 
 
 def add_embedding_fwd(v: Tensor, embed: Tensor, lam: Tensor) -> Tensor:
-    out = v.new_empty(v.shape)
-    _launch(_add_embedding_fwd_kernel, FORWARD_ROWS, embed, as_view(v), as_view(embed), lam, as_view(out))
+    out = dense_like(v)
+    _launch(_add_embedding_fwd_kernel, FORWARD_ROWS, embed, lam, v_view=as_view(v), out_view=as_view(out))
     return out
 
 
 def add_embedding_bwd(dout: Tensor, embed: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
     """dembed and dlam; dv is dout itself."""
-    dembed = embed.new_empty(embed.shape)
+    dembed = dense_like(embed)
     dlam = embed.new_empty((_tiles(embed, BACKWARD_ROWS), *lam.shape), dtype=torch.float32)
-    _launch(_add_embedding_bwd_kernel, BACKWARD_ROWS, embed, as_view(dout), as_view(embed), lam, as_view(dembed), dlam)
+    _launch(
+        _add_embedding_bwd_kernel,
+        BACKWARD_ROWS,
+        embed,
+        lam,
+        dout_view=as_view(dout),
+        dembed_view=as_view(dembed),
+        dlam_ptr=dlam,
+    )
     return dembed, dlam.sum(0).to(lam.dtype)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, describe, launch
+from colofast.kernels.launch import Config, cdiv, describe, first_stride, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
@@ -27,10 +27,20 @@ def _normalise(x: tl.tensor, live: tl.tensor, eps: tl.tensor, WIDTH: tl.constexp
 
 @triton.jit
 def _add_layer_norm_fwd_kernel(
-    x_ptr: tl.tensor, branch_ptr: tl.tensor, offset_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
-    total_ptr: tl.tensor, y_ptr: tl.tensor, stride_offset: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    stride_offset: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     tiles = tl.cdiv(rows, BLOCK_R)
     group = (tl.program_id(0) // tiles).to(tl.int64)
     row, cols = tl.program_id(0) % tiles * BLOCK_R + tl.arange(0, BLOCK_R)[:, None], tl.arange(0, BLOCK_D)[None, :]
@@ -50,10 +60,21 @@ def _add_layer_norm_fwd_kernel(
 
 @triton.jit
 def _add_layer_norm_bwd_kernel(
-    total_ptr: tl.tensor, offset_ptr: tl.tensor, weight_ptr: tl.tensor, dy_ptr: tl.tensor, dtotal_ptr: tl.tensor,
-    dx_ptr: tl.tensor, sums_ptr: tl.tensor, stride_offset: tl.tensor, rows: tl.tensor, span: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    total_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dtotal_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    stride_offset: tl.tensor,
+    rows: tl.tensor,
+    span: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     # A program walks `span` rows of one group, and leaves its column sums in sums[program].
     spans = tl.cdiv(rows, span)
     group, first = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans * span
@@ -92,14 +113,10 @@ def _add_layer_norm_bwd_kernel(
 
 
 def _config(name: str, x: Tensor, per_thread: int, **more: int) -> Config:
-    block = triton.next_power_of_2(x.shape[2])
+    block = next_power_of_2(x.shape[2])
     block_r = max(2048 // block, 1)
     default = {"BLOCK_R": block_r, "num_warps": block_r * block // (32 * per_thread), **more}
     return {"WIDTH": x.shape[2], "BLOCK_D": block, **tuned(name, f"block={block}", default, x.device)}
-
-
-def _stride(offset: Tensor | None) -> int:
-    return 0 if offset is None else offset.stride(0)
 
 
 def add_layer_norm_fwd(
@@ -110,9 +127,21 @@ def add_layer_norm_fwd(
     y, total = torch.empty_like(x), None if branch is None else torch.empty_like(x)
     config = _config("add_layer_norm_fwd", x, per_thread=16)
     launch(
-        _add_layer_norm_fwd_kernel, (groups * triton.cdiv(rows, config["BLOCK_R"]),), x.device,
-        x, branch, offset, weight, bias, total, y, _stride(offset), rows, eps, **config,
-    )  # fmt: skip
+        _add_layer_norm_fwd_kernel,
+        (groups * cdiv(rows, config["BLOCK_R"]),),
+        x.device,
+        x_ptr=x,
+        branch_ptr=branch,
+        offset_ptr=offset,
+        weight_ptr=weight,
+        bias_ptr=bias,
+        total_ptr=total,
+        y_ptr=y,
+        stride_offset=first_stride(offset),
+        rows=rows,
+        eps=eps,
+        **config,
+    )
     return [y] if total is None else [y, total]
 
 
@@ -123,11 +152,24 @@ def add_layer_norm_bwd(
     groups, rows, width = total.shape
     config = _config("add_layer_norm_bwd", total, per_thread=8, programs_per_sm=6)
     programs = config.pop("programs_per_sm") * describe(total.device).multiprocessors
-    span = config["BLOCK_R"] * max(triton.cdiv(groups * triton.cdiv(rows, config["BLOCK_R"]), programs), 2)
-    spans, dx = triton.cdiv(rows, span), torch.empty_like(total)
+    span = config["BLOCK_R"] * max(cdiv(groups * cdiv(rows, config["BLOCK_R"]), programs), 2)
+    spans, dx = cdiv(rows, span), torch.empty_like(total)
     sums = total.new_empty((groups, spans, 3, width), dtype=torch.float32) if summed else None
     launch(
-        _add_layer_norm_bwd_kernel, (groups * spans,), total.device,
-        total, offset, weight, dy, dtotal, dx, sums, _stride(offset), rows, span, eps, **config,
-    )  # fmt: skip
+        _add_layer_norm_bwd_kernel,
+        (groups * spans,),
+        total.device,
+        total_ptr=total,
+        offset_ptr=offset,
+        weight_ptr=weight,
+        dy_ptr=dy,
+        dtotal_ptr=dtotal,
+        dx_ptr=dx,
+        sums_ptr=sums,
+        stride_offset=first_stride(offset),
+        rows=rows,
+        span=span,
+        eps=eps,
+        **config,
+    )
     return [dx] if sums is None else [dx, sums.sum(1)]

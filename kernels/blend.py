@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import first_stride, launch
 from colofast.kernels.row_bands import Bands, band, band_tile
 
 
@@ -22,10 +22,20 @@ def _gap(x: tl.tensor, branch_ptr: tl.tensor, base_ptr: tl.tensor, offsets: tl.t
 
 @triton.jit
 def _blend_fwd_kernel(
-    x_ptr: tl.tensor, branch_ptr: tl.tensor, base_ptr: tl.tensor, share_ptr: tl.tensor, offset_ptr: tl.tensor,
-    out_ptr: tl.tensor, stride_share: tl.tensor, stride_offset: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    base_ptr: tl.tensor,
+    share_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_share: tl.tensor,
+    stride_offset: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
     group, _, first, count, cols = band(rows, WIDTH, BLOCK_R, BLOCK_C, STEPS)
     share = tl.load(share_ptr + group * stride_share).to(tl.float32)
     for step in range(STEPS):
@@ -40,10 +50,21 @@ def _blend_fwd_kernel(
 
 @triton.jit
 def _blend_bwd_kernel(
-    dout_ptr: tl.tensor, x_ptr: tl.tensor, branch_ptr: tl.tensor, base_ptr: tl.tensor, share_ptr: tl.tensor,
-    dx_ptr: tl.tensor, dbranch_ptr: tl.tensor, sums_ptr: tl.tensor, stride_share: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    dout_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    base_ptr: tl.tensor,
+    share_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    dbranch_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    stride_share: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
     group, index, first, count, cols = band(rows, WIDTH, BLOCK_R, BLOCK_C, STEPS)
     share = tl.load(share_ptr + group * stride_share).to(tl.float32)
     doffset = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
@@ -67,16 +88,32 @@ def _blend_bwd_kernel(
 def blend_fwd(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
     out, bands = torch.empty_like(x), Bands("blend_fwd", x, steps=1)
     launch(
-        _blend_fwd_kernel, bands.grid, x.device, x, branch, base, share, offset, out,
-        share.stride(0), 0 if offset is None else offset.stride(0), x.shape[1], **bands.meta,
-    )  # fmt: skip
+        _blend_fwd_kernel,
+        bands.grid,
+        x.device,
+        x_ptr=x,
+        branch_ptr=branch,
+        base_ptr=base,
+        share_ptr=share,
+        offset_ptr=offset,
+        out_ptr=out,
+        stride_share=share.stride(0),
+        stride_offset=first_stride(offset),
+        rows=x.shape[1],
+        **bands.meta,
+    )
     return out
 
 
 def blend_bwd(
-    dout: Tensor, share: Tensor, x: Tensor | None, branch: Tensor | None, base: Tensor | None,
-    has_base: bool, summed: bool,
-) -> list[Tensor]:  # fmt: skip
+    dout: Tensor,
+    share: Tensor,
+    x: Tensor | None,
+    branch: Tensor | None,
+    base: Tensor | None,
+    has_base: bool,
+    summed: bool,
+) -> list[Tensor]:
     """[dbranch], then dx if `has_base`, then if `summed` (doffset, dshare by column) as fp32 (groups, 2, width).
 
     Only dshare reads the forward pass's inputs, and it is zero without them.
@@ -86,7 +123,19 @@ def blend_bwd(
     dbranch, dx = torch.empty_like(dout), torch.empty_like(dout) if has_base else None
     sums = dout.new_empty((groups, bands.count, 2, width), dtype=torch.float32) if summed else None
     launch(
-        _blend_bwd_kernel, bands.grid, dout.device, dout, x, branch, base, share, dx, dbranch, sums,
-        share.stride(0), rows, **bands.meta,
-    )  # fmt: skip
+        _blend_bwd_kernel,
+        bands.grid,
+        dout.device,
+        dout_ptr=dout,
+        x_ptr=x,
+        branch_ptr=branch,
+        base_ptr=base,
+        share_ptr=share,
+        dx_ptr=dx,
+        dbranch_ptr=dbranch,
+        sums_ptr=sums,
+        stride_share=share.stride(0),
+        rows=rows,
+        **bands.meta,
+    )
     return [result for result in (dbranch, dx, None if sums is None else sums.sum(1)) if result is not None]

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.decode_launch import await_inputs, overlap_options, size_key
-from colofast.kernels.launch import describe, launch
+from colofast.kernels.launch import describe, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 MOST_SPLITS = 16
@@ -22,10 +22,19 @@ NO_SCORE = tl.constexpr(-1e38)  # finite, so that a lane or a split with no key 
 
 @triton.jit(do_not_specialize_on_alignment=["position_ptr"])
 def _decode_attention_kernel(
-    q_ptr: tl.tensor, cache_ptr: tl.tensor, position_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
-    SCALE: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    position_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    SCALE: tl.constexpr,
+    DIM: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     head, heads = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)  # over all rows
     split = tl.program_id(1)
     dims = tl.arange(0, BLOCK_D)[None, :]
@@ -65,9 +74,15 @@ def _decode_attention_kernel(
 
 @triton.jit
 def load_merged(
-    parts_ptr: tl.tensor, lse_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    parts_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
     """The attention of `row` (R, 1) over all its splits, as fp32 (R, 1, BLOCK_K).
 
     Channels go in groups of one thread's vector load, so that a thread merges its own with no help from the others.
@@ -95,7 +110,7 @@ def decode_attention(
     Unless `split` allows more, there is one split, which is the result itself.
     """
     _, rows, heads, capacity, dim = cache.shape
-    multiprocessors, block = describe(q.device).multiprocessors, triton.next_power_of_2(dim)
+    multiprocessors, block = describe(q.device).multiprocessors, next_power_of_2(dim)
     # A program has a tile of K and one of V in flight. Few programs need large tiles to cover the memory's latency;
     # many need small ones, so that all of them are resident at once.
     tile_bytes, warps, registers = (16384, 8, 128) if rows * heads <= 2 * multiprocessors else (4096, 4, 80)
@@ -110,8 +125,19 @@ def decode_attention(
     out = q.new_empty((splits, rows, heads * dim))
     lse = q.new_empty((splits, rows, heads), dtype=torch.float32) if splits > 1 else None
     launch(
-        _decode_attention_kernel, (rows * heads, splits), q.device, q, cache, position, out, lse,
-        SCALE=math.log2(math.e) / math.sqrt(dim), DIM=dim, CAPACITY=capacity, BLOCK_D=block,
-        **config, **overlap_options(overlap),
-    )  # fmt: skip
+        _decode_attention_kernel,
+        (rows * heads, splits),
+        q.device,
+        q_ptr=q,
+        cache_ptr=cache,
+        position_ptr=position,
+        out_ptr=out,
+        lse_ptr=lse,
+        SCALE=math.log2(math.e) / math.sqrt(dim),
+        DIM=dim,
+        CAPACITY=capacity,
+        BLOCK_D=block,
+        **config,
+        **overlap_options(overlap),
+    )
     return out, lse

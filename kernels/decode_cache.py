@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 
 
 @triton.jit
@@ -18,9 +18,13 @@ def split_pairs(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_rotation(
-    rope_ptr: tl.tensor, position: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    rope_ptr: tl.tensor,
+    position: tl.tensor,
+    col: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     CAPACITY: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     # V's columns get a cosine of 1 and a sine of 0.
     turn_ptr = rope_ptr + tl.minimum(tl.maximum(position, 0), CAPACITY - 1) * DIM
     return tl.load(turn_ptr + col % DIM, col < 2 * WIDTH, (1 - col % 2).to(tl.float32))
@@ -28,9 +32,18 @@ def load_rotation(
 
 @triton.jit
 def rotate_and_store(
-    qkv: tl.tensor, rotation: tl.tensor, q_ptr: tl.tensor, cache_ptr: tl.tensor, position: tl.tensor, row: tl.tensor,
-    col: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr,
-) -> None:  # fmt: skip
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    position: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    CAPACITY: tl.constexpr,
+) -> None:
     """`qkv` is an fp32 tile of the packed projection, at `row` (R, 1) and `col` (1, N)."""
     even, odd = split_pairs(qkv)
     cos, sin = split_pairs(rotation)
@@ -44,9 +57,17 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize_on_alignment=["position_ptr"])
 def _cache_qkv_kernel(
-    qkv_ptr: tl.tensor, rope_ptr: tl.tensor, position_ptr: tl.tensor, q_ptr: tl.tensor, cache_ptr: tl.tensor,
-    rows: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
+    qkv_ptr: tl.tensor,
+    rope_ptr: tl.tensor,
+    position_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)[:, None]
     col = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     position = tl.load(position_ptr)
@@ -60,7 +81,18 @@ def cache_qkv(qkv: Tensor, rope: Tensor, cache: Tensor, position: Tensor) -> Ten
     _, rows, heads, capacity, dim = cache.shape
     q, block = qkv.new_empty((rows, heads * dim)), 1024
     launch(
-        _cache_qkv_kernel, (rows, triton.cdiv(qkv.shape[1], block)), qkv.device, qkv, rope, position, q, cache, rows,
-        WIDTH=heads * dim, DIM=dim, CAPACITY=capacity, BLOCK_N=block,
-    )  # fmt: skip
+        _cache_qkv_kernel,
+        (rows, cdiv(qkv.shape[1], block)),
+        qkv.device,
+        qkv_ptr=qkv,
+        rope_ptr=rope,
+        position_ptr=position,
+        q_ptr=q,
+        cache_ptr=cache,
+        rows=rows,
+        WIDTH=heads * dim,
+        DIM=dim,
+        CAPACITY=capacity,
+        BLOCK_N=block,
+    )
     return q

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from colofast.kernels.launch import Config, precision_key
-from colofast.kernels.tables import tuned
+from colofast.kernels.launch import Config, next_power_of_2, precision_key
+from colofast.kernels.tables import route, tuned
 
 # Reasoned, not measured: `python -m bench.tune decode_route` overrides both for the GPU that it runs on.
 MOST_MATVEC_ROWS, MOST_FUSED_ROWS = 4, 128
@@ -34,18 +34,20 @@ class Plan(NamedTuple):
 
 
 def size_key(rows: int, dtype: torch.dtype) -> str:
-    return f"{precision_key(dtype)} rows={triton.next_power_of_2(rows)}"
+    return f"{precision_key(dtype)} rows={next_power_of_2(rows)}"
 
 
 def choose_plan(x: torch.Tensor, longest: int, may_overlap: bool) -> Plan:
     """How to multiply the rows of `x` by matrices whose inner size is up to `longest`."""
-    rows, key = len(x), size_key(len(x), x.dtype)
+    rows, device = x.shape[0], x.device
+    key = size_key(rows, x.dtype)
     wide = Route.TENSOR_CORES if rows <= MOST_FUSED_ROWS and x.dtype != torch.float32 else Route.CUBLAS
     default = Route.MATVEC if rows <= MOST_MATVEC_ROWS else wide
-    route = Route(tuned("decode_route", key, {"route": default}, x.device)["route"])
-    # PDL, which needs sm_90, is off until the tuner has seen it agree and gain on that architecture.
-    overlap = may_overlap and bool(tuned("decode_overlap", key, {"overlap": 0}, x.device)["overlap"])
-    return Plan(wide if route == Route.MATVEC and longest > LONGEST_MATVEC else route, overlap)
+    chosen = Route(tuned("decode_route", key, {"route": default}, device)["route"])
+    # PDL, which needs sm_90, is off until the tuner has seen it agree and gain on that card.
+    gained = bool(tuned("decode_overlap", key, {"overlap": 0}, device)["overlap"])
+    overlap = may_overlap and route("dependent_launch", "", gained, device)
+    return Plan(wide if chosen == Route.MATVEC and longest > LONGEST_MATVEC else chosen, overlap)
 
 
 def overlap_options(overlap: bool) -> Config:

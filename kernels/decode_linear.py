@@ -22,15 +22,21 @@ from torch import Tensor
 from colofast.kernels.decode_attention import decode_attention, load_merged
 from colofast.kernels.decode_cache import load_rotation, rotate_and_store, split_pairs
 from colofast.kernels.decode_launch import MOST_MATVEC_ROWS, Plan, Route, await_inputs, overlap_options, size_key
-from colofast.kernels.launch import ALL_REGISTERS, Config, describe, dot_precision, launch
+from colofast.kernels.launch import ALL_REGISTERS, Config, cdiv, describe, dot_precision, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
 @triton.jit
 def _tensor_core_product(
-    x_ptr: tl.tensor, norm_ptr: tl.tensor, w_rows: tl.tensor, row: tl.tensor, rows: tl.tensor,
-    K: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    w_rows: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
     """(x * norm) wᵀ as (R, N), and the sums of x² as (R, 1)."""
     acc = tl.zeros([row.shape[0], w_rows.shape[0]], tl.float32)
     squares = tl.zeros([row.shape[0], BLOCK_K], tl.float32)
@@ -49,13 +55,31 @@ def _tensor_core_product(
 
 @triton.jit(do_not_specialize_on_alignment=["position_ptr"])
 def _decode_linear_kernel(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, out_ptr: tl.tensor, norm_ptr: tl.tensor, lse_ptr: tl.tensor,
-    up_ptr: tl.tensor, rope_ptr: tl.tensor, cache_ptr: tl.tensor, position_ptr: tl.tensor,
-    rows: tl.tensor, eps: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, DIM: tl.constexpr, CAPACITY: tl.constexpr, SPLITS: tl.constexpr,
-    RESIDUAL: tl.constexpr, MATVEC: tl.constexpr, OVERLAP: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGNMENT: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    rope_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    position_ptr: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    DIM: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    SPLITS: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    MATVEC: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
     row = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
     col = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     source = tl.minimum(col, N - 1).to(tl.int64)  # columns past the end repeat the last, and are not stored
@@ -113,14 +137,14 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
     gpu = describe(x.device)
     if route == Route.MATVEC:
         # A thread takes 8 elements of each of the tile's rows. GPT-B's matrices make 192 to 2,048 programs.
-        block = triton.next_power_of_2(k)
-        tiles = {"BLOCK_R": min(triton.next_power_of_2(rows), MOST_MATVEC_ROWS), "BLOCK_K": block}
+        block = next_power_of_2(k)
+        tiles = {"BLOCK_R": min(next_power_of_2(rows), MOST_MATVEC_ROWS), "BLOCK_K": block}
         tiles |= ALL_REGISTERS if rows > 1 else {}  # one row stays lean, to share an SM with the next kernel
         tiles |= {"BLOCK_N": 8 if n >= 16 * gpu.multiprocessors else 4, "num_warps": min(max(block // 256, 1), 8)}
     else:
         # Each tile of rows reads the matrix again from L2, and each tile of columns reads x: as wide as fills the GPU.
         height = 16 if rows <= 16 else 32
-        enough = (w for w in (64, 32) if triton.cdiv(rows, height) * triton.cdiv(n, w) >= 0.9 * gpu.multiprocessors)
+        enough = (w for w in (64, 32) if cdiv(rows, height) * cdiv(n, w) >= 0.9 * gpu.multiprocessors)
         tiles = {"BLOCK_R": height, "BLOCK_N": next(enough, 16), "BLOCK_K": 32 if x.dtype == torch.float32 else 128}
         tiles |= {"num_warps": 4, "num_stages": 4} | ALL_REGISTERS
     if gpu.architecture == "interpreter":  # where time goes by the program
@@ -128,21 +152,35 @@ def _default_tiles(route: Route, rows: int, n: int, k: int, x: Tensor) -> Config
     return tiles
 
 
-def _launch(
-    name: str, plan: Plan, x: Tensor, weight: Tensor, out: Tensor, *, norm: Tensor | None = None, eps: float = 0.0,
-    lse: Tensor | None = None, up: Tensor | None = None, rope: Tensor | None = None, cache: Tensor | None = None,
-    position: Tensor | None = None, **constants: Any,
-) -> Tensor:  # fmt: skip
-    rows, n, k = len(out), len(weight) * (1 if up is None else 2), weight.shape[1]
-    key = f"{size_key(rows, x.dtype)} {plan.route.name.lower()} n={n} k={k}"
-    config = tuned(f"decode_{name}", key, _default_tiles(plan.route, rows, n, k, x), x.device)
+# What a product leaves out, unless its launch says otherwise.
+_NOTHING_FUSED: dict[str, Any] = dict.fromkeys(
+    ("norm_ptr", "lse_ptr", "up_ptr", "rope_ptr", "cache_ptr", "position_ptr")
+)
+_NOTHING_FUSED |= {"eps": 0.0, "DIM": 0, "CAPACITY": 0, "SPLITS": 1, "ALIGNMENT": 1, "RESIDUAL": False}
+
+
+def _launch(name: str, plan: Plan, x: Tensor, weight: Tensor, out: Tensor, **fused: Any) -> Tensor:
+    rows, (n, k), dtype, device = out.shape[0], weight.shape, x.dtype, x.device
+    if "up_ptr" in fused:
+        n *= 2
+    key = f"{size_key(rows, dtype)} {plan.route.name.lower()} n={n} k={k}"
+    config = tuned(f"decode_{name}", key, _default_tiles(plan.route, rows, n, k, x), device)
     launch(
-        _decode_linear_kernel, (triton.cdiv(n, config["BLOCK_N"]), triton.cdiv(rows, config["BLOCK_R"])), x.device,
-        x, weight, out, norm, lse, up, rope, cache, position, rows, eps,
-        N=n, K=k, MATVEC=plan.route == Route.MATVEC, PRECISION=dot_precision(x.dtype),
-        **{"DIM": 0, "CAPACITY": 0, "SPLITS": 1, "ALIGNMENT": 1, "RESIDUAL": False} | constants,
-        **config, **overlap_options(plan.overlap),
-    )  # fmt: skip
+        _decode_linear_kernel,
+        (cdiv(n, config["BLOCK_N"]), cdiv(rows, config["BLOCK_R"])),
+        device,
+        x_ptr=x,
+        w_ptr=weight,
+        out_ptr=out,
+        rows=rows,
+        N=n,
+        K=k,
+        MATVEC=plan.route == Route.MATVEC,
+        PRECISION=dot_precision(dtype),
+        **_NOTHING_FUSED | fused,
+        **config,
+        **overlap_options(plan.overlap),
+    )
     return out
 
 
@@ -153,17 +191,27 @@ def layer_fwd(
     attention_norm, wqkv, wo, ffn_norm, w1, w3, w2 = weights
     *_, capacity, dim = cache.shape
     q = _launch(
-        "qkv", plan, x, wqkv, torch.empty_like(x), norm=attention_norm, eps=eps, rope=rope, cache=cache,
-        position=position, DIM=dim, CAPACITY=capacity,
-    )  # fmt: skip
+        "qkv",
+        plan,
+        x,
+        wqkv,
+        torch.empty_like(x),
+        norm_ptr=attention_norm,
+        eps=eps,
+        rope_ptr=rope,
+        cache_ptr=cache,
+        position_ptr=position,
+        DIM=dim,
+        CAPACITY=capacity,
+    )
     splits, lse = decode_attention(q, cache, position, plan.route == Route.MATVEC, plan.overlap)
-    _launch("wo", plan, splits, wo, x, lse=lse, DIM=dim, SPLITS=len(splits), RESIDUAL=True)
-    hidden = x.new_empty((len(x), len(w1)))
+    _launch("wo", plan, splits, wo, x, lse_ptr=lse, DIM=dim, SPLITS=splits.shape[0], RESIDUAL=True)
+    hidden = x.new_empty((x.shape[0], w1.shape[0]))
     alignment = math.gcd(16, w1.data_ptr(), w3.data_ptr(), w1.shape[1] * w1.element_size())  # of each row, in bytes
-    _launch("swiglu", plan, x, w1, hidden, norm=ffn_norm, eps=eps, up=w3, ALIGNMENT=alignment)
+    _launch("swiglu", plan, x, w1, hidden, norm_ptr=ffn_norm, eps=eps, up_ptr=w3, ALIGNMENT=alignment)
     _launch("w2", plan, hidden, w2, x, RESIDUAL=True)
 
 
 def logits_fwd(plan: Plan, x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Tensor:
-    logits = x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    return _launch("logits", plan, x, weight, logits, norm=norm, eps=eps)
+    logits = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+    return _launch("logits", plan, x, weight, logits, norm_ptr=norm, eps=eps)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.gelu_mlp import gelu_gate
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 LARGEST = tl.constexpr(448.0)  # in e4m3
@@ -23,9 +23,14 @@ def store_fp8_row(values_ptr: tl.tensor, scale_ptr: tl.tensor, row: tl.tensor, i
 
 @triton.jit
 def _to_fp8_fwd_kernel(
-    x_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, stride_x: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, HAS_GELU: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    stride_x: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    HAS_GELU: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, BLOCK_D)
     inside = cols < WIDTH
@@ -38,11 +43,20 @@ def _to_fp8_fwd_kernel(
 def to_fp8_fwd(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The values and the (rows, 1) scales of a matrix whose rows are contiguous, or of its GELU."""
     rows, width = x.shape
-    values, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((rows, 1), dtype=torch.float32)
-    block = triton.next_power_of_2(width)
+    values, scales = x.new_empty((rows, width), dtype=torch.float8_e4m3fn), x.new_empty((rows, 1), dtype=torch.float32)
+    block = next_power_of_2(width)
     config = tuned("to_fp8_fwd", f"block={block}", {"num_warps": max(block // 1024, 1)}, x.device)
     launch(
-        _to_fp8_fwd_kernel, (rows,), x.device, x, values, scales, x.stride(0),
-        WIDTH=width, BLOCK_D=block, HAS_GELU=gelu, **config,
-    )  # fmt: skip
+        _to_fp8_fwd_kernel,
+        (rows,),
+        x.device,
+        x_ptr=x,
+        values_ptr=values,
+        scales_ptr=scales,
+        stride_x=x.stride(0),
+        WIDTH=width,
+        BLOCK_D=block,
+        HAS_GELU=gelu,
+        **config,
+    )
     return values, scales

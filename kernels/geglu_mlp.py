@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 from colofast.kernels.row_bands import Bands, band, band_tile
 from colofast.kernels.tables import tuned
 
@@ -28,9 +28,17 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _geglu_linear_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     # Neighbouring programs share their rows of x, and the whole weight stays in L2.
     chunks: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     first, first_col = (tl.program_id(0) // chunks).to(tl.int64) * BLOCK_M, tl.program_id(0) % chunks * BLOCK_N
@@ -67,9 +75,14 @@ def _halves(
 
 @triton.jit
 def _geglu_fwd_kernel(
-    hidden_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
     _, _, first, count, cols = band(rows, WIDTH, BLOCK_R, BLOCK_C, STEPS)
     for step in range(STEPS):
         row, live = band_tile(step, first, count, cols, WIDTH, BLOCK_R)
@@ -79,9 +92,16 @@ def _geglu_fwd_kernel(
 
 @triton.jit
 def _geglu_bwd_kernel(
-    hidden_ptr: tl.tensor, grad_ptr: tl.tensor, dhidden_ptr: tl.tensor, dbias_ptr: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    dhidden_ptr: tl.tensor,
+    dbias_ptr: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
     _, index, first, count, cols = band(rows, WIDTH, BLOCK_R, BLOCK_C, STEPS)
     dvalues = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
     dgates = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
@@ -107,21 +127,33 @@ def _geglu_bwd_kernel(
 
 def geglu_fwd(hidden: Tensor) -> Tensor:
     out = hidden.new_empty((hidden.shape[0], hidden.shape[1] // 2))
-    bands = Bands("geglu_fwd", out[None], steps=1)
-    launch(_geglu_fwd_kernel, bands.grid, out.device, hidden, out, len(out), **bands.meta)
+    bands = Bands("geglu_fwd", out, steps=1)
+    launch(_geglu_fwd_kernel, bands.grid, out.device, hidden_ptr=hidden, out_ptr=out, rows=out.shape[0], **bands.meta)
     return out
 
 
 def geglu_linear_fwd(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """GEGLU of `x @ weight.T + bias`, for contiguous (rows, depth), (2 * width, depth) and (2 * width,)."""
-    (rows, depth), width = x.shape, len(weight) // 2
+    (rows, depth), width = x.shape, weight.shape[0] // 2
     default = {"fused": int(depth <= FUSED_DEPTH), "BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 64}
     config = tuned("geglu_linear", f"depth={depth}", default | {"num_warps": 8, "num_stages": 3}, x.device)
     if not config.pop("fused") or x.dtype == torch.float32 or weight.numel() >= 2**31:
         return geglu_fwd(torch.addmm(bias, x, weight.T))
     out = x.new_empty((rows, width))
-    grid = (triton.cdiv(rows, config["BLOCK_M"]) * triton.cdiv(width, config["BLOCK_N"]),)
-    launch(_geglu_linear_kernel, grid, x.device, x, weight, bias, out, rows, DEPTH=depth, WIDTH=width, **config)
+    grid = (cdiv(rows, config["BLOCK_M"]) * cdiv(width, config["BLOCK_N"]),)
+    launch(
+        _geglu_linear_kernel,
+        grid,
+        x.device,
+        x_ptr=x,
+        weight_ptr=weight,
+        bias_ptr=bias,
+        out_ptr=out,
+        rows=rows,
+        DEPTH=depth,
+        WIDTH=width,
+        **config,
+    )
     return out
 
 
@@ -130,7 +162,17 @@ def geglu_bwd(hidden: Tensor, grad: Tensor, trains: bool) -> list[Tensor]:
 
     If the weights train, dhidden's column sums follow, and then `grad` itself, overwritten with GEGLU(hidden).
     """
-    dhidden, bands = torch.empty_like(hidden), Bands("geglu_bwd", grad[None], steps=8)
+    dhidden, bands = torch.empty_like(hidden), Bands("geglu_bwd", grad, steps=8)
     dbias = hidden.new_empty((bands.count, hidden.shape[1]), dtype=torch.float32) if trains else None
-    launch(_geglu_bwd_kernel, bands.grid, hidden.device, hidden, grad, dhidden, dbias, len(grad), **bands.meta)
+    launch(
+        _geglu_bwd_kernel,
+        bands.grid,
+        hidden.device,
+        hidden_ptr=hidden,
+        grad_ptr=grad,
+        dhidden_ptr=dhidden,
+        dbias_ptr=dbias,
+        rows=grad.shape[0],
+        **bands.meta,
+    )
     return [dhidden] if dbias is None else [dhidden, dbias.sum(0).to(hidden.dtype), grad]

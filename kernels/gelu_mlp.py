@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 from colofast.kernels.tables import tuned
 
 # With u = LINEAR x + CUBIC x³, the tanh GELU is x sigmoid(u).
@@ -22,9 +22,16 @@ def gelu_gate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gelu_bwd_kernel(
-    hidden_ptr: tl.tensor, grad_ptr: tl.tensor, activation_ptr: tl.tensor, dbias_ptr: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    activation_ptr: tl.tensor,
+    dbias_ptr: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
     chunks: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
     band = (tl.program_id(0) // chunks).to(tl.int64)
     col = tl.program_id(0) % chunks * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -50,9 +57,20 @@ def gelu_bwd(hidden: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     """
     rows, width = hidden.shape
     config = tuned("gelu_bwd", "any", {"BLOCK_R": 8, "BLOCK_C": 256, "STEPS": 8, "num_warps": 4}, hidden.device)
-    bands = triton.cdiv(rows, config["BLOCK_R"] * config["STEPS"])
+    bands = cdiv(rows, config["BLOCK_R"] * config["STEPS"])
     activation = torch.empty_like(hidden)
     dbias = hidden.new_empty((bands, width), dtype=torch.float32)
-    grid = (bands * triton.cdiv(width, config["BLOCK_C"]),)
-    launch(_gelu_bwd_kernel, grid, hidden.device, hidden, grad, activation, dbias, rows, WIDTH=width, **config)
+    grid = (bands * cdiv(width, config["BLOCK_C"]),)
+    launch(
+        _gelu_bwd_kernel,
+        grid,
+        hidden.device,
+        hidden_ptr=hidden,
+        grad_ptr=grad,
+        activation_ptr=activation,
+        dbias_ptr=dbias,
+        rows=rows,
+        WIDTH=width,
+        **config,
+    )
     return activation, dbias.sum(0).to(hidden.dtype)

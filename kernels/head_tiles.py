@@ -135,11 +135,26 @@ def as_view(x: Tensor | None) -> tuple[Any, ...] | None:
     if x is None:
         return None
     unit = STRIDE_UNIT.value
-    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape[:4], x.stride(), strict=False)]
-    if x.stride(4) != 1 or any(stride % unit for stride in strides):
+    batch, length, positions, heads, _ = x.shape
+    stride_b, stride_l, stride_p, stride_h, stride_d = x.stride()
+    # An axis of size 1 is never stepped along, and torch gives it any stride.
+    stride_b, stride_l = stride_b * (batch > 1), stride_l * (length > 1)
+    stride_p, stride_h = stride_p * (positions > 1), stride_h * (heads > 1)
+    if stride_d != 1 or math.gcd(stride_b, stride_l, stride_p, stride_h) % unit:
         return as_view(x.clone(memory_format=torch.contiguous_format))
-    return (x, *(stride // unit for stride in strides))
+    return x, stride_b // unit, stride_l // unit, stride_p // unit, stride_h // unit
 
 
-def head_constants(q: Tensor) -> dict[str, Any]:
-    return {"DIM": q.shape[-1], "SCALE": q.shape[-1] ** -0.5, "PRECISION": dot_precision(q.dtype)}
+def input_views(q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None) -> dict[str, Any]:
+    """The arguments by which every attention kernel takes its inputs."""
+    return {
+        "q_view": as_view(q),
+        "k_view": as_view(k),
+        "v_view": as_view(v),
+        "embed_view": as_view(embed),
+        "lam_ptr": lam,
+    }
+
+
+def head_constants(dim: int, dtype: torch.dtype) -> dict[str, Any]:
+    return {"DIM": dim, "SCALE": dim**-0.5, "PRECISION": dot_precision(dtype)}

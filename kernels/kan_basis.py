@@ -17,10 +17,10 @@ def load_spacing(spacing_ptr: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
 
 
 @triton.jit
-def load_x(
-    x_ptr: tl.tensor, stride_xm: tl.tensor, m: tl.tensor, i: tl.tensor, rows: tl.tensor, inputs: tl.tensor
-) -> tl.tensor:
-    return tl.load(x_ptr + m.to(tl.int64) * stride_xm + i, mask=(m < rows) & (i < inputs), other=0.0).to(tl.float32)
+def load_block(matrix: tl.tuple, m: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """`matrix` is (pointer, row stride, rows, columns), and reads as zero past its edges."""
+    ptr, stride, rows, columns = matrix
+    return tl.load(ptr + m.to(tl.int64) * stride + column, mask=(m < rows) & (column < columns), other=0.0)
 
 
 @triton.jit
@@ -104,9 +104,15 @@ def _bell(offset: tl.tensor, ORDER: tl.constexpr, SLOPE: tl.constexpr) -> tl.ten
 
 @triton.jit
 def locate(
-    x: tl.tensor, i: tl.tensor, knots_ptr: tl.tensor, inputs: tl.tensor, bases: tl.tensor,
-    ORDER: tl.constexpr, EVEN: tl.constexpr, SLOPE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    x: tl.tensor,
+    i: tl.tensor,
+    knots_ptr: tl.tensor,
+    inputs: tl.tensor,
+    bases: tl.tensor,
+    ORDER: tl.constexpr,
+    EVEN: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> tl.tensor:
     """What all the bases of x (of the inputs `i`) have in common, for `basis`. They are NaN where x is not finite."""
     if EVEN:
         located = x + x * 0

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from colofast.kernels.kan_expanded import _kan_expanded_kernel
 from colofast.kernels.kan_fused import _kan_fused_dw_kernel, _kan_fused_dx_kernel, _kan_fused_fwd_kernel
 from colofast.kernels.kan_packing import _kan_pack_kernel, _kan_unpack_kernel
-from colofast.kernels.launch import Config, describe, dot_precision, launch, precision_key
+from colofast.kernels.launch import Config, cdiv, describe, dot_precision, launch, next_power_of_2, precision_key
 from colofast.kernels.tables import tuned
 
 OUTPUT_CLASSES = (64, 128, 256, 384, 768)  # layers are tuned by the first of these that their outputs fit
@@ -39,15 +38,23 @@ class Packed:
     order: int
 
     @property
+    def features(self) -> int:
+        """How many a row of x expands to."""
+        return self.weights.stride(0)
+
+    @property
     def matrix(self) -> Tensor:
         """(outputs, features)"""
         return self.weights.flatten(1)
 
-    def sizes(self, x: Tensor) -> dict[str, int]:
+    def arguments(self, x: Tensor) -> dict[str, Any]:
         """The arguments that every kernel which reads `x` takes."""
         _, features, width = self.weights.shape
         rows, inputs = x.shape
         return {
+            "x_ptr": x,
+            "knots_ptr": self.knots,
+            "spacing_ptr": self.spacing,
             "rows": rows,
             "inputs": inputs,
             "bases": features - 1,
@@ -86,11 +93,23 @@ def _pack(base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, ord
     tolerance = 0.0 if strict or order == 1 else EVEN_TOLERANCE
     programs, arguments = _edge_blocks(spline, scaler, width)
     launch(
-        _kan_pack_kernel, (1 + programs,), spline.device, base.contiguous(), spline.contiguous(),
-        None if scaler is None else scaler.contiguous(), grid, weights, knots, spacing,
-        stride_gi=grid.stride(0), stride_gk=grid.stride(1), tolerance=tolerance,
-        ORDER=order, ROUND_TO_TF32=dtype == torch.float32 and not strict, **arguments,
-    )  # fmt: skip
+        _kan_pack_kernel,
+        (1 + programs,),
+        spline.device,
+        base_ptr=base.contiguous(),
+        spline_ptr=spline.contiguous(),
+        scaler_ptr=None if scaler is None else scaler.contiguous(),
+        grid_ptr=grid,
+        w_ptr=weights,
+        knots_ptr=knots,
+        spacing_ptr=spacing,
+        stride_gi=grid.stride(0),
+        stride_gk=grid.stride(1),
+        tolerance=tolerance,
+        ORDER=order,
+        ROUND_TO_TF32=dtype == torch.float32 and not strict,
+        **arguments,
+    )
     return Packed(weights, knots, spacing, order)
 
 
@@ -102,7 +121,7 @@ def _fused_config(name: str, layer: Packed) -> dict[str, Any] | None:
     size = next((f"outputs<={limit}" for limit in OUTPUT_CLASSES if outputs <= limit), "wide")
     default = DEFAULTS[name] | {"fused": int(outputs <= DEFAULT_FUSED_OUTPUTS)}
     config = tuned(name, f"{precision_key(dtype)} {size}", default, layer.weights.device)
-    aligned = len(layer.knots) % 16 == 0 and outputs % 16 == 0
+    aligned = layer.knots.shape[0] % 16 == 0 and outputs % 16 == 0
     if not aligned:  # scalar loads need an address each, which leaves no registers for a tuned tile
         config = DEFAULTS[name] | {"fused": config["fused"]}
     if name != "kan_dw":  # given no limit on these kernels' registers, ptxas picks a low one and spills to meet it
@@ -114,26 +133,34 @@ def _fused_config(name: str, layer: Packed) -> dict[str, Any] | None:
 
 
 def _chunks(rows: int, layer: Packed) -> list[slice]:
-    count = min(cdiv(rows * layer.matrix.shape[1] * layer.weights.element_size(), CHUNK_BYTES), MAX_CHUNKS)
+    count = min(cdiv(rows * layer.features * layer.weights.element_size(), CHUNK_BYTES), MAX_CHUNKS)
     step = cdiv(cdiv(rows, count), 16) * 16  # keeps every chunk as aligned as the first
-    return [slice(start, start + step) for start in range(0, rows, step)]
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def _expand_or_contract(x: Tensor, layer: Packed, features: Tensor, dx: Tensor | None = None) -> None:
     """Writes the features of `x` or, given `dx`, reads their gradient and writes that."""
-    sizes, name = layer.sizes(x), "kan_expand" if dx is None else "kan_contract"
+    arguments, name = layer.arguments(x), "kan_expand" if dx is None else "kan_contract"
     config = tuned(name, precision_key(features.dtype), {"BLOCK_M": 16, "BLOCK_I": 64, "num_warps": 4}, x.device)
-    programs = cdiv(sizes["rows"], config["BLOCK_M"]) * cdiv(sizes["width"], config["BLOCK_I"])
-    tensors = x, layer.knots, layer.spacing, features, dx
-    launch(_kan_expanded_kernel, (programs,), x.device, *tensors, SLOPE=dx is not None, **sizes, **config)
+    programs = cdiv(arguments["rows"], config["BLOCK_M"]) * cdiv(arguments["width"], config["BLOCK_I"])
+    launch(
+        _kan_expanded_kernel,
+        (programs,),
+        x.device,
+        features_ptr=features,
+        dx_ptr=dx,
+        SLOPE=dx is not None,
+        **arguments,
+        **config,
+    )
 
 
 def _feature_buffers(x: Tensor, layer: Packed) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk of rows, with room for its features. The chunks share that room."""
-    chunks = _chunks(len(x), layer)
-    buffer = layer.weights.new_empty((len(x[chunks[0]]), layer.matrix.shape[1]))
+    chunks = _chunks(x.shape[0], layer)
+    buffer = layer.weights.new_empty((chunks[0].stop, layer.features))
     for chunk in chunks:
-        yield chunk, buffer[: len(x[chunk])]
+        yield chunk, buffer[: chunk.stop - chunk.start]
 
 
 def _expanded(x: Tensor, layer: Packed) -> Iterator[tuple[slice, Tensor]]:
@@ -146,13 +173,21 @@ def kan_linear_fwd(
     x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype
 ) -> Tensor:
     x, layer = _dense_rows(x), _pack(base, spline, scaler, grid, order, dtype)
-    y = x.new_empty((len(x), len(base)), dtype=dtype)
+    (rows, inputs), outputs = x.shape, base.shape[0]
+    y = x.new_empty((rows, outputs), dtype=dtype)
     if config := _fused_config("kan_forward", layer):
-        programs = cdiv(len(x), config["BLOCK_M"]) * cdiv(len(base), config["BLOCK_O"])
+        programs = cdiv(rows, config["BLOCK_M"]) * cdiv(outputs, config["BLOCK_O"])
         # A few programs would each walk all of many inputs while most of the GPU sat idle; cuBLAS splits that sum.
-        if x.shape[1] <= 128 or 2 * programs >= describe(x.device).multiprocessors:
-            tensors = x, layer.weights, layer.knots, layer.spacing, y
-            launch(_kan_fused_fwd_kernel, (programs,), x.device, *tensors, **layer.sizes(x), **config)
+        if inputs <= 128 or 2 * programs >= describe(x.device).multiprocessors:
+            launch(
+                _kan_fused_fwd_kernel,
+                (programs,),
+                x.device,
+                w_ptr=layer.weights,
+                y_ptr=y,
+                **layer.arguments(x),
+                **config,
+            )
             return y
     for chunk, features in _expanded(x, layer):
         torch.mm(features, layer.matrix.T, out=y[chunk])
@@ -161,10 +196,19 @@ def kan_linear_fwd(
 
 def _input_gradient(dy: Tensor, x: Tensor, layer: Packed, dx: Tensor) -> None:
     if config := _fused_config("kan_dx", layer):
-        sizes = layer.sizes(x)
-        programs = cdiv(len(x), config["BLOCK_M"]) * cdiv(sizes["width"], config["BLOCK_I"])
-        tensors = x, dy, layer.weights, layer.knots, layer.spacing, dx
-        launch(_kan_fused_dx_kernel, (programs,), x.device, *tensors, stride_dym=dy.stride(0), **sizes, **config)
+        arguments = layer.arguments(x)
+        programs = cdiv(arguments["rows"], config["BLOCK_M"]) * cdiv(arguments["width"], config["BLOCK_I"])
+        launch(
+            _kan_fused_dx_kernel,
+            (programs,),
+            x.device,
+            dy_ptr=dy,
+            w_ptr=layer.weights,
+            dx_ptr=dx,
+            stride_dym=dy.stride(0),
+            **arguments,
+            **config,
+        )
         return
     for chunk, d_features in _feature_buffers(x, layer):
         torch.mm(dy[chunk], layer.matrix, out=d_features)
@@ -173,27 +217,40 @@ def _input_gradient(dy: Tensor, x: Tensor, layer: Packed, dx: Tensor) -> None:
 
 def _packed_weight_gradient(dy: Tensor, x: Tensor, layer: Packed) -> Tensor:
     """Summed over parts of the rows and then over the parts, without atomics, so it repeats bit for bit."""
-    outputs, features, width = layer.weights.shape
+    rows, (outputs, features, width) = x.shape[0], layer.weights.shape
     if config := _fused_config("kan_dw", layer):
         tiles = features * cdiv(width, config["BLOCK_I"]) * cdiv(outputs, config["BLOCK_O"])
         wanted = max(config.pop("programs_per_sm") * describe(x.device).multiprocessors // tiles, 1)
-        rows_per_part = cdiv(cdiv(len(x), wanted), 256) * 256
-        parts = x.new_empty((cdiv(len(x), rows_per_part), outputs, features, width), dtype=torch.float32)
+        rows_per_part = cdiv(cdiv(rows, wanted), 256) * 256
+        parts = x.new_empty((cdiv(rows, rows_per_part), outputs, features, width), dtype=torch.float32)
         launch(
-            _kan_fused_dw_kernel, (tiles, len(parts)), x.device, x, dy, layer.knots, layer.spacing, parts,
-            stride_dym=dy.stride(0), rows_per_part=rows_per_part, **layer.sizes(x), **config,
-        )  # fmt: skip
+            _kan_fused_dw_kernel,
+            (tiles, parts.shape[0]),
+            x.device,
+            dy_ptr=dy,
+            parts_ptr=parts,
+            stride_dym=dy.stride(0),
+            rows_per_part=rows_per_part,
+            **layer.arguments(x),
+            **config,
+        )
     else:
-        parts = dy.new_empty((len(_chunks(len(x), layer)), outputs, features * width))
+        parts = dy.new_empty((len(_chunks(rows, layer)), outputs, features * width))
         for part, (chunk, chunk_features) in zip(parts, _expanded(x, layer), strict=True):
             torch.mm(dy[chunk].T, chunk_features, out=part)
-    return parts[0] if len(parts) == 1 else parts.sum(0, dtype=torch.float32)
+    return parts[0] if parts.shape[0] == 1 else parts.sum(0, dtype=torch.float32)
 
 
 def kan_linear_bwd(
-    dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int,
+    dy: Tensor,
+    x: Tensor,
+    base: Tensor,
+    spline: Tensor,
+    scaler: Tensor | None,
+    grid: Tensor,
+    order: int,
     gradients: Sequence[Tensor],
-) -> None:  # fmt: skip
+) -> None:
     """Fills those of `gradients` (of x, base, spline and scaler) that are not empty."""
     dx, d_base, d_spline, d_scaler = gradients
     dy, x, layer = _dense_rows(dy), _dense_rows(x), _pack(base, spline, scaler, grid, order, dy.dtype)
@@ -202,7 +259,14 @@ def kan_linear_bwd(
     if d_base.numel():
         programs, arguments = _edge_blocks(spline, scaler, layer.weights.shape[2])
         launch(
-            _kan_unpack_kernel, (programs,), x.device, _packed_weight_gradient(dy, x, layer), spline.contiguous(),
-            None if scaler is None else scaler.contiguous(), d_base, d_spline, None if scaler is None else d_scaler,
+            _kan_unpack_kernel,
+            (programs,),
+            x.device,
+            dw_ptr=_packed_weight_gradient(dy, x, layer),
+            spline_ptr=spline.contiguous(),
+            scaler_ptr=None if scaler is None else scaler.contiguous(),
+            d_base_ptr=d_base,
+            d_spline_ptr=d_spline,
+            d_scaler_ptr=None if scaler is None else d_scaler,
             **arguments,
-        )  # fmt: skip
+        )

@@ -14,9 +14,13 @@ KNOTS_PER_STEP = tl.constexpr(2048)
 
 @triton.jit
 def _edges(
-    block: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, width: tl.tensor,
-    BASES: tl.constexpr, BLOCK_E: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+    block: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    BASES: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """A block of edges: offsets in the layer's layout and in the packed one, and which exist in each."""
     padded_edge = block.to(tl.int64) * BLOCK_E + tl.arange(0, BLOCK_E)
     o, i = padded_edge // width, padded_edge % width
@@ -25,10 +29,16 @@ def _edges(
 
 @triton.jit
 def _pack_knots(
-    grid_ptr: tl.tensor, knots_ptr: tl.tensor, spacing_ptr: tl.tensor, inputs: tl.tensor, stride_gi: tl.tensor,
-    stride_gk: tl.tensor, tolerance: tl.tensor,
-    BASES: tl.constexpr, ORDER: tl.constexpr,
-) -> None:  # fmt: skip
+    grid_ptr: tl.tensor,
+    knots_ptr: tl.tensor,
+    spacing_ptr: tl.tensor,
+    inputs: tl.tensor,
+    stride_gi: tl.tensor,
+    stride_gk: tl.tensor,
+    tolerance: tl.tensor,
+    BASES: tl.constexpr,
+    ORDER: tl.constexpr,
+) -> None:
     intervals: tl.constexpr = BASES + ORDER
     padded: tl.constexpr = intervals + 1 + 2 * ORDER
     first = tl.load(grid_ptr).to(tl.float32)
@@ -47,12 +57,26 @@ def _pack_knots(
 
 @triton.jit
 def _kan_pack_kernel(
-    base_ptr: tl.tensor, spline_ptr: tl.tensor, scaler_ptr: tl.tensor, grid_ptr: tl.tensor, w_ptr: tl.tensor,
-    knots_ptr: tl.tensor, spacing_ptr: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, width: tl.tensor,
-    stride_gi: tl.tensor, stride_gk: tl.tensor, tolerance: tl.tensor,
-    BASES: tl.constexpr, ORDER: tl.constexpr, HAS_SCALER: tl.constexpr, ROUND_TO_TF32: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    base_ptr: tl.tensor,
+    spline_ptr: tl.tensor,
+    scaler_ptr: tl.tensor,
+    grid_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    knots_ptr: tl.tensor,
+    spacing_ptr: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    stride_gi: tl.tensor,
+    stride_gk: tl.tensor,
+    tolerance: tl.tensor,
+    BASES: tl.constexpr,
+    ORDER: tl.constexpr,
+    HAS_SCALER: tl.constexpr,
+    ROUND_TO_TF32: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """Program 0 packs the knots, and finds whether they are within `tolerance` of an interval of being even."""
     if tl.program_id(0) == 0:
         _pack_knots(grid_ptr, knots_ptr, spacing_ptr, inputs, stride_gi, stride_gk, tolerance, BASES, ORDER)
@@ -75,10 +99,20 @@ def _kan_pack_kernel(
 
 @triton.jit
 def _kan_unpack_kernel(
-    dw_ptr: tl.tensor, spline_ptr: tl.tensor, scaler_ptr: tl.tensor, d_base_ptr: tl.tensor, d_spline_ptr: tl.tensor,
-    d_scaler_ptr: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, width: tl.tensor,
-    BASES: tl.constexpr, HAS_SCALER: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    dw_ptr: tl.tensor,
+    spline_ptr: tl.tensor,
+    scaler_ptr: tl.tensor,
+    d_base_ptr: tl.tensor,
+    d_spline_ptr: tl.tensor,
+    d_scaler_ptr: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    BASES: tl.constexpr,
+    HAS_SCALER: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """From the gradient of the packed weights to those of the layer's own."""
     edge, packed, is_edge, _ = _edges(tl.program_id(0), inputs, outputs, width, BASES, BLOCK_E)
     tl.store(d_base_ptr + edge, tl.load(dw_ptr + packed + BASES * width, mask=is_edge), mask=is_edge)

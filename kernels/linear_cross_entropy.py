@@ -5,15 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
 @triton.jit
 def _cross_entropy_kernel(
-    logits_ptr: tl.tensor, targets_ptr: tl.tensor, losses_ptr: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK_V: tl.constexpr, GRADIENT: tl.constexpr,
-) -> None:  # fmt: skip
+    logits_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    losses_ptr: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    GRADIENT: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, BLOCK_V)
     logits_ptr += row * VOCAB
@@ -33,10 +37,18 @@ def cross_entropy_(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
     """Each row's fp32 loss. With `gradient`, contiguous `logits` become softmax - one-hot. Targets must be valid."""
     rows, vocab = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
-    block = triton.next_power_of_2(vocab)
+    block = next_power_of_2(vocab)
     config = tuned("cross_entropy", f"block={block}", {"num_warps": min(max(block // 1024, 1), 16)}, logits.device)
     launch(
-        _cross_entropy_kernel, (rows,), logits.device, logits, targets, losses,
-        VOCAB=vocab, BLOCK_V=block, GRADIENT=gradient, **config,
-    )  # fmt: skip
+        _cross_entropy_kernel,
+        (rows,),
+        logits.device,
+        logits_ptr=logits,
+        targets_ptr=targets,
+        losses_ptr=losses,
+        VOCAB=vocab,
+        BLOCK_V=block,
+        GRADIENT=gradient,
+        **config,
+    )
     return losses

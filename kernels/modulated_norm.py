@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from colofast.kernels.fp8 import store_fp8_row
-from colofast.kernels.launch import ALL_REGISTERS, describe, launch
+from colofast.kernels.launch import ALL_REGISTERS, cdiv, describe, first_stride, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
@@ -24,12 +24,25 @@ def _normalise(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.conste
 
 @triton.jit
 def _modulated_norm_fwd_kernel(
-    x_ptr: tl.tensor, branch_ptr: tl.tensor, gate_ptr: tl.tensor, shift_ptr: tl.tensor, scale_ptr: tl.tensor,
-    code_ptr: tl.tensor, residual_ptr: tl.tensor, out_ptr: tl.tensor, fp8_scales_ptr: tl.tensor,
-    stride_gate: tl.tensor, stride_shift: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor,
-    code_repeat: tl.tensor, code_rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    code_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    fp8_scales_ptr: tl.tensor,
+    stride_gate: tl.tensor,
+    stride_shift: tl.tensor,
+    stride_scale: tl.tensor,
+    rows: tl.tensor,
+    code_repeat: tl.tensor,
+    code_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     group = (tl.program_id(0) // rows).to(tl.int64)
     cols = tl.arange(0, BLOCK_D)
     inside = cols < WIDTH
@@ -59,11 +72,24 @@ def _modulated_norm_fwd_kernel(
 
 @triton.jit
 def _modulated_norm_bwd_kernel(
-    residual_ptr: tl.tensor, branch_ptr: tl.tensor, gate_ptr: tl.tensor, scale_ptr: tl.tensor,
-    dresidual_ptr: tl.tensor, dout_ptr: tl.tensor, dx_ptr: tl.tensor, dbranch_ptr: tl.tensor, sums_ptr: tl.tensor,
-    stride_gate: tl.tensor, stride_scale: tl.tensor, rows: tl.tensor, chunk_rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    residual_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    dresidual_ptr: tl.tensor,
+    dout_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    dbranch_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    stride_gate: tl.tensor,
+    stride_scale: tl.tensor,
+    rows: tl.tensor,
+    chunk_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     # A program walks one chunk of one group's rows, and leaves its column sums in sums[:, program].
     program = tl.program_id(0).to(tl.int64)
     chunks = tl.cdiv(rows, chunk_rows)
@@ -104,50 +130,94 @@ def _modulated_norm_bwd_kernel(
         tl.store(sums_ptr + 2 * plane, dgate, inside)
 
 
-def _row_stride(modulation: Tensor | None) -> int:
-    return 0 if modulation is None else modulation.stride(0)
-
-
 def modulated_norm_fwd(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
-    code: Tensor | None = None, code_repeat: int = 1,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    code: Tensor | None = None,
+    code_repeat: int = 1,
+) -> list[Tensor]:
     """[modulated output in `dtype`], then its rows' scales if that is fp8, then the residual if anything was added."""
     groups, rows, width = x.shape
     out = torch.empty_like(x, dtype=dtype)
     fp8_scales = x.new_empty((groups, rows, 1), dtype=torch.float32) if dtype == torch.float8_e4m3fn else None
     residual = None if branch is None and code is None else torch.empty_like(x)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     config = tuned("modulated_norm_fwd", f"block={block}", {"num_warps": min(max(block // 512, 1), 16)}, x.device)
     launch(
-        _modulated_norm_fwd_kernel, (groups * rows,), x.device, x, branch, gate, shift, scale, code, residual, out,
-        fp8_scales, _row_stride(gate), shift.stride(0), scale.stride(0), rows, code_repeat,
-        1 if code is None else len(code), eps, WIDTH=width, BLOCK_D=block, **config,
-    )  # fmt: skip
+        _modulated_norm_fwd_kernel,
+        (groups * rows,),
+        x.device,
+        x_ptr=x,
+        branch_ptr=branch,
+        gate_ptr=gate,
+        shift_ptr=shift,
+        scale_ptr=scale,
+        code_ptr=code,
+        residual_ptr=residual,
+        out_ptr=out,
+        fp8_scales_ptr=fp8_scales,
+        stride_gate=first_stride(gate),
+        stride_shift=shift.stride(0),
+        stride_scale=scale.stride(0),
+        rows=rows,
+        code_repeat=code_repeat,
+        code_rows=1 if code is None else code.shape[0],
+        eps=eps,
+        WIDTH=width,
+        BLOCK_D=block,
+        **config,
+    )
     return [result for result in (out, fp8_scales, residual) if result is not None]
 
 
 def modulated_norm_bwd(
-    dout: Tensor, dresidual: Tensor | None, residual: Tensor, scale: Tensor, branch: Tensor | None,
-    gate: Tensor | None, eps: float,
-) -> list[Tensor]:  # fmt: skip
+    dout: Tensor,
+    dresidual: Tensor | None,
+    residual: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+) -> list[Tensor]:
     """[dx, (dshift, dscale[, dgate]) stacked in fp32], followed by dbranch when there is a branch."""
     groups, rows, width = residual.shape
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     default = {"num_warps": min(max(block // 256, 1), 16), "STAGES": 1, "programs_per_sm": 4}
     if branch is None and block <= 1024:
         default |= ALL_REGISTERS
     config = tuned("modulated_norm_bwd", f"block={block}", default, residual.device)
     programs = config.pop("programs_per_sm") * describe(residual.device).multiprocessors
-    chunk_rows = max(triton.cdiv(rows, max(programs // max(groups, 1), 1)), 4)
-    chunks = triton.cdiv(rows, chunk_rows)
+    chunk_rows = max(cdiv(rows, max(programs // max(groups, 1), 1)), 4)
+    chunks = cdiv(rows, chunk_rows)
 
     dx = torch.empty_like(residual)
     dbranch = None if branch is None else torch.empty_like(branch)
     sums = residual.new_empty((2 if branch is None else 3, groups, chunks, width), dtype=torch.float32)
     launch(
-        _modulated_norm_bwd_kernel, (groups * chunks,), residual.device, residual, branch, gate, scale, dresidual,
-        dout, dx, dbranch, sums, _row_stride(gate), scale.stride(0), rows, chunk_rows, eps,
-        WIDTH=width, BLOCK_D=block, **config,
-    )  # fmt: skip
+        _modulated_norm_bwd_kernel,
+        (groups * chunks,),
+        residual.device,
+        residual_ptr=residual,
+        branch_ptr=branch,
+        gate_ptr=gate,
+        scale_ptr=scale,
+        dresidual_ptr=dresidual,
+        dout_ptr=dout,
+        dx_ptr=dx,
+        dbranch_ptr=dbranch,
+        sums_ptr=sums,
+        stride_gate=first_stride(gate),
+        stride_scale=scale.stride(0),
+        rows=rows,
+        chunk_rows=chunk_rows,
+        eps=eps,
+        WIDTH=width,
+        BLOCK_D=block,
+        **config,
+    )
     return [dx, sums.sum(2)] if dbranch is None else [dx, sums.sum(2), dbranch]

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, describe, launch, precision_key
+from colofast.kernels.launch import Config, cdiv, describe, launch, precision_key
 from colofast.kernels.tables import tuned
 
 MAX_PARTS = 128  # spans in a frame
@@ -32,9 +32,8 @@ def _store_pair(ptr: tl.tensor, row: tl.tensor, first: tl.tensor, second: tl.ten
 
 @triton.jit
 def _frame_parts(
-    parts_ptr: tl.tensor, frame: tl.tensor, S: tl.tensor, span: tl.tensor,
-    BLOCK_P: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+    parts_ptr: tl.tensor, frame: tl.tensor, S: tl.tensor, span: tl.tensor, BLOCK_P: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The pair that each span of a frame left, and the spans' lengths. All are zero past the last span."""
     parts, part = tl.cdiv(S, span), tl.arange(0, BLOCK_P)
     live = part < parts
@@ -45,9 +44,8 @@ def _frame_parts(
 
 @triton.jit
 def _pda_moments_kernel(
-    h_ptr: tl.tensor, parts_ptr: tl.tensor, S: tl.tensor, span: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    h_ptr: tl.tensor, parts_ptr: tl.tensor, S: tl.tensor, span: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """One span's mean and sum of squared deviations, by Welford's update in each lane."""
     _, first, count = _span(S, span)
     lanes = tl.arange(0, BLOCK)
@@ -67,10 +65,18 @@ def _pda_moments_kernel(
 
 @triton.jit
 def _pda_fwd_kernel(
-    h_ptr: tl.tensor, z_ptr: tl.tensor, gamma_ptr: tl.tensor, parts_ptr: tl.tensor, out_ptr: tl.tensor,
-    stats_ptr: tl.tensor, S: tl.tensor, span: tl.tensor, eps: tl.tensor,
-    BLOCK: tl.constexpr, BLOCK_P: tl.constexpr,
-) -> None:  # fmt: skip
+    h_ptr: tl.tensor,
+    z_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    S: tl.tensor,
+    span: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> None:
     frame, first, count = _span(S, span)
     means, squares, counts = _frame_parts(parts_ptr, frame, S, span, BLOCK_P)
     mean = tl.sum(means * counts, 0) / S
@@ -88,10 +94,16 @@ def _pda_fwd_kernel(
 
 @triton.jit
 def _pda_bwd_depth_kernel(
-    dout_ptr: tl.tensor, z_ptr: tl.tensor, gamma_ptr: tl.tensor, stats_ptr: tl.tensor, dz_ptr: tl.tensor,
-    parts_ptr: tl.tensor, S: tl.tensor, span: tl.tensor,
+    dout_ptr: tl.tensor,
+    z_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    dz_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    S: tl.tensor,
+    span: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """dz, and one span's sums of dout and of dout * aligned. The second is its share of dγ."""
     frame, first, count = _span(S, span)
     mean, rstd = tl.load(stats_ptr + 2 * frame), tl.load(stats_ptr + 2 * frame + 1)
@@ -110,10 +122,17 @@ def _pda_bwd_depth_kernel(
 
 @triton.jit
 def _pda_bwd_hidden_kernel(
-    dout_ptr: tl.tensor, h_ptr: tl.tensor, gamma_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
-    dh_ptr: tl.tensor, S: tl.tensor, span: tl.tensor,
-    BLOCK: tl.constexpr, BLOCK_P: tl.constexpr,
-) -> None:  # fmt: skip
+    dout_ptr: tl.tensor,
+    h_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    dh_ptr: tl.tensor,
+    S: tl.tensor,
+    span: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> None:
     """dh: dout itself, less what reaches h through its mean and its variance."""
     frame, first, count = _span(S, span)
     mean, rstd = tl.load(stats_ptr + 2 * frame), tl.load(stats_ptr + 2 * frame + 1)
@@ -132,19 +151,32 @@ def _divide(name: str, h: Tensor) -> tuple[int, Tensor, Config]:
     frames, size = h.shape
     config = tuned(name, precision_key(h.dtype), {"BLOCK": 1024, "num_warps": 4, "programs_per_sm": 8}, h.device)
     programs = config.pop("programs_per_sm") * describe(h.device).multiprocessors
-    parts = min(triton.cdiv(programs, max(frames, 1)), MAX_PARTS)
-    span = triton.cdiv(size, parts * config["BLOCK"]) * config["BLOCK"]
-    return span, h.new_empty((frames * triton.cdiv(size, span), 2), dtype=torch.float32), config
+    parts = min(cdiv(programs, max(frames, 1)), MAX_PARTS)
+    span = cdiv(size, parts * config["BLOCK"]) * config["BLOCK"]
+    return span, h.new_empty((frames * cdiv(size, span), 2), dtype=torch.float32), config
 
 
 def pda_fwd(h: Tensor, z: Tensor, gamma: Tensor, eps: float) -> list[Tensor]:
     """[out, each frame's (mean, rstd) in fp32]."""
     frames, size = h.shape
     span, parts, config = _divide("pda_fwd", h)
-    out, stats, grid = torch.empty_like(h), h.new_empty((frames, 2), dtype=torch.float32), (len(parts),)
-    launch(_pda_moments_kernel, grid, h.device, h, parts, size, span, **config)
+    out, stats, grid = torch.empty_like(h), h.new_empty((frames, 2), dtype=torch.float32), (parts.shape[0],)
+    launch(_pda_moments_kernel, grid, h.device, h_ptr=h, parts_ptr=parts, S=size, span=span, **config)
     launch(
-        _pda_fwd_kernel, grid, h.device, h, z, gamma, parts, out, stats, size, span, eps, BLOCK_P=MAX_PARTS, **config
+        _pda_fwd_kernel,
+        grid,
+        h.device,
+        h_ptr=h,
+        z_ptr=z,
+        gamma_ptr=gamma,
+        parts_ptr=parts,
+        out_ptr=out,
+        stats_ptr=stats,
+        S=size,
+        span=span,
+        eps=eps,
+        BLOCK_P=MAX_PARTS,
+        **config,
     )
     return [out, stats]
 
@@ -153,13 +185,37 @@ def pda_bwd(dout: Tensor, h: Tensor | None, z: Tensor, gamma: Tensor, stats: Ten
     """[dz, dγ in fp32], followed by dh if `h` is given."""
     size = dout.shape[1]
     span, parts, config = _divide("pda_bwd", dout)
-    dz, grid = torch.empty_like(z), (len(parts),)
-    launch(_pda_bwd_depth_kernel, grid, z.device, dout, z, gamma, stats, dz, parts, size, span, **config)
+    dz, grid = torch.empty_like(z), (parts.shape[0],)
+    launch(
+        _pda_bwd_depth_kernel,
+        grid,
+        z.device,
+        dout_ptr=dout,
+        z_ptr=z,
+        gamma_ptr=gamma,
+        stats_ptr=stats,
+        dz_ptr=dz,
+        parts_ptr=parts,
+        S=size,
+        span=span,
+        **config,
+    )
     if h is None:
         return [dz, parts[:, 1].sum()]
     dh = torch.empty_like(h)
     launch(
-        _pda_bwd_hidden_kernel, grid, z.device, dout, h, gamma, stats, parts, dh, size, span,
-        BLOCK_P=MAX_PARTS, **config,
-    )  # fmt: skip
+        _pda_bwd_hidden_kernel,
+        grid,
+        z.device,
+        dout_ptr=dout,
+        h_ptr=h,
+        gamma_ptr=gamma,
+        stats_ptr=stats,
+        parts_ptr=parts,
+        dh_ptr=dh,
+        S=size,
+        span=span,
+        BLOCK_P=MAX_PARTS,
+        **config,
+    )
     return [dz, parts[:, 1].sum(), dh]

@@ -5,14 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 
 
 @triton.jit
 def _residual_add_kernel(
-    x_ptr: tl.tensor, residual_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, size: tl.tensor,
-    C: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    size: tl.tensor,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     first = tl.program_id(0).to(tl.int64) * BLOCK
     offsets = first + tl.arange(0, BLOCK)
     inside = offsets < size
@@ -22,6 +27,17 @@ def _residual_add_kernel(
 
 def residual_add_fwd(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     out, block = torch.empty_like(x), 2048
-    grid = (triton.cdiv(x.numel(), block),)
-    launch(_residual_add_kernel, grid, x.device, x, residual, bias, out, x.numel(), C=x.shape[-1], BLOCK=block)
+    grid = (cdiv(x.numel(), block),)
+    launch(
+        _residual_add_kernel,
+        grid,
+        x.device,
+        x_ptr=x,
+        residual_ptr=residual,
+        bias_ptr=bias,
+        out_ptr=out,
+        size=x.numel(),
+        C=x.shape[-1],
+        BLOCK=block,
+    )
     return out

@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import ALL_REGISTERS, describe, launch
+from colofast.kernels.launch import ALL_REGISTERS, cdiv, describe, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
 @triton.jit
 def _drop(
     x: tl.tensor, seed_ptr: tl.tensor, row: tl.tensor, rate: tl.tensor, gain: tl.tensor, BLOCK_D: tl.constexpr
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     # All four of Philox's outputs are used, on adjacent channels.
     bits0, bits1, bits2, bits3 = tl.randint4x(tl.load(seed_ptr), row * (BLOCK_D // 4) + tl.arange(0, BLOCK_D // 4))
     draws = tl.uint_to_uniform_float(tl.interleave(tl.interleave(bits0, bits2), tl.interleave(bits1, bits3)))
@@ -24,9 +24,18 @@ def _drop(
 
 @triton.jit
 def _rms_norm_fwd_kernel(
-    x_ptr: tl.tensor, branch_ptr: tl.tensor, weight_ptr: tl.tensor, seed_ptr: tl.tensor, residual_ptr: tl.tensor,
-    out_ptr: tl.tensor, rate: tl.tensor, gain: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rate: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, BLOCK_D)
     inside, offsets = cols < WIDTH, row * WIDTH + cols
@@ -46,11 +55,23 @@ def _rms_norm_fwd_kernel(
 
 @triton.jit
 def _rms_norm_bwd_kernel(
-    residual_ptr: tl.tensor, weight_ptr: tl.tensor, seed_ptr: tl.tensor, dresidual_ptr: tl.tensor, dout_ptr: tl.tensor,
-    dx_ptr: tl.tensor, dbranch_ptr: tl.tensor, dweight_ptr: tl.tensor,
-    rows: tl.tensor, chunk_rows: tl.tensor, rate: tl.tensor, gain: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    dresidual_ptr: tl.tensor,
+    dout_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    dbranch_ptr: tl.tensor,
+    dweight_ptr: tl.tensor,
+    rows: tl.tensor,
+    chunk_rows: tl.tensor,
+    rate: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     # A program walks one chunk of rows, and leaves its share of the weight's gradient in dweight[program].
     first = tl.program_id(0) * chunk_rows
     cols = tl.arange(0, BLOCK_D)
@@ -77,7 +98,7 @@ def _rms_norm_bwd_kernel(
 
 
 def _block(width: int) -> int:
-    return max(triton.next_power_of_2(width), 4)
+    return max(next_power_of_2(width), 4)
 
 
 def _gain(rate: float) -> float:
@@ -94,16 +115,35 @@ def rms_norm_fwd(
     block = _block(width)
     config = tuned("rms_norm_fwd", f"block={block}", {"num_warps": min(max(block // 256, 1), 16)}, x.device)
     launch(
-        _rms_norm_fwd_kernel, (rows,), x.device, x, branch, weight, seed, residual, out, rate, _gain(rate), eps,
-        WIDTH=width, BLOCK_D=block, **config,
-    )  # fmt: skip
+        _rms_norm_fwd_kernel,
+        (rows,),
+        x.device,
+        x_ptr=x,
+        branch_ptr=branch,
+        weight_ptr=weight,
+        seed_ptr=seed,
+        residual_ptr=residual,
+        out_ptr=out,
+        rate=rate,
+        gain=_gain(rate),
+        eps=eps,
+        WIDTH=width,
+        BLOCK_D=block,
+        **config,
+    )
     return [out] if residual is None else [out, residual]
 
 
 def rms_norm_bwd(
-    dout: Tensor, dresidual: Tensor | None, residual: Tensor, weight: Tensor, seed: Tensor | None, rate: float,
-    eps: float, branch_dtype: torch.dtype | None,
-) -> list[Tensor]:  # fmt: skip
+    dout: Tensor,
+    dresidual: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    seed: Tensor | None,
+    rate: float,
+    eps: float,
+    branch_dtype: torch.dtype | None,
+) -> list[Tensor]:
     """[dx, dweight], followed by dbranch when there is a branch."""
     rows, width = residual.shape
     block = _block(width)
@@ -111,15 +151,32 @@ def rms_norm_bwd(
     if block <= 1024:
         default |= ALL_REGISTERS
     config = tuned("rms_norm_bwd", f"block={block}", default, residual.device)
-    chunk_rows = max(triton.cdiv(rows, config.pop("programs_per_sm") * describe(residual.device).multiprocessors), 4)
-    chunks = triton.cdiv(rows, chunk_rows)
+    chunk_rows = max(cdiv(rows, config.pop("programs_per_sm") * describe(residual.device).multiprocessors), 4)
+    chunks = cdiv(rows, chunk_rows)
 
     dx = torch.empty_like(residual)
     dbranch = None if branch_dtype is None else torch.empty_like(residual, dtype=branch_dtype)
     shares = residual.new_empty((chunks, width), dtype=torch.float32)
     launch(
-        _rms_norm_bwd_kernel, (chunks,), residual.device, residual, weight, seed, dresidual, dout, dx, dbranch, shares,
-        rows, chunk_rows, rate, _gain(rate), eps, WIDTH=width, BLOCK_D=block, **config,
-    )  # fmt: skip
+        _rms_norm_bwd_kernel,
+        (chunks,),
+        residual.device,
+        residual_ptr=residual,
+        weight_ptr=weight,
+        seed_ptr=seed,
+        dresidual_ptr=dresidual,
+        dout_ptr=dout,
+        dx_ptr=dx,
+        dbranch_ptr=dbranch,
+        dweight_ptr=shares,
+        rows=rows,
+        chunk_rows=chunk_rows,
+        rate=rate,
+        gain=_gain(rate),
+        eps=eps,
+        WIDTH=width,
+        BLOCK_D=block,
+        **config,
+    )
     dweight = shares.sum(0).to(weight.dtype)
     return [dx, dweight] if dbranch is None else [dx, dweight, dbranch]

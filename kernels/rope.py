@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import dense_like, launch, next_power_of_2
 from colofast.kernels.tables import tuned
 
 
@@ -18,20 +18,31 @@ def _turn(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rope_kernel(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, table_ptr: tl.tensor,
-    q_out_ptr: tl.tensor, k_out_ptr: tl.tensor, v_out_ptr: tl.tensor,
-    stride_qb: tl.tensor, stride_ql: tl.tensor, stride_qh: tl.tensor,
-    stride_kb: tl.tensor, stride_kl: tl.tensor, stride_kh: tl.tensor,
-    stride_vb: tl.tensor, stride_vl: tl.tensor, stride_vh: tl.tensor, stride_out: tl.tensor, L: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, INVERSE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    q_out_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    v_out_ptr: tl.tensor,
+    strides_q: tl.tuple,
+    strides_k: tl.tuple,
+    strides_v: tl.tuple,
+    stride_out: tl.tensor,
+    L: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    INVERSE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     # A program takes all heads of one token.
     clip, position = (tl.program_id(0) // L).to(tl.int64), (tl.program_id(0) % L).to(tl.int64)
     heads, cols = tl.arange(0, BLOCK_H)[:, None].to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     inside = (heads < HEADS) & (cols < DIM)
-    q = tl.load(q_ptr + clip * stride_qb + position * stride_ql + heads * stride_qh + cols, inside)
-    k = tl.load(k_ptr + clip * stride_kb + position * stride_kl + heads * stride_kh + cols, inside)
-    v = tl.load(v_ptr + clip * stride_vb + position * stride_vl + heads * stride_vh + cols, inside)
+    q = tl.load(q_ptr + clip * strides_q[0] + position * strides_q[1] + heads * strides_q[2] + cols, inside)
+    k = tl.load(k_ptr + clip * strides_k[0] + position * strides_k[1] + heads * strides_k[2] + cols, inside)
+    v = tl.load(v_ptr + clip * strides_v[0] + position * strides_v[1] + heads * strides_v[2] + cols, inside)
     cos, sin = tl.split(tl.load(table_ptr + position * DIM + cols, cols < DIM).reshape(1, BLOCK_D // 2, 2))
     if INVERSE:
         sin = -sin
@@ -42,22 +53,42 @@ def _rope_kernel(
 
 
 def _run(inputs: Sequence[Tensor], table: Tensor, outputs: Sequence[Tensor], stride_out: int, inverse: bool) -> None:
-    clips, length, heads, dim = inputs[0].shape
-    block_h, block_d = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
+    (q, k, v), (q_out, k_out, v_out) = inputs, outputs
+    clips, length, heads, dim = q.shape
+    block_h, block_d = next_power_of_2(heads), next_power_of_2(dim)
     block = block_h * block_d
     config = tuned("rope", f"block={block}", {"num_warps": min(max(block // 256, 1), 16)}, table.device)
     launch(
-        _rope_kernel, (clips * length,), table.device, *inputs, table, *outputs,
-        *(stride for x in inputs for stride in x.stride()[:3]), stride_out, length,
-        HEADS=heads, DIM=dim, INVERSE=inverse, BLOCK_H=block_h, BLOCK_D=block_d, **config,
-    )  # fmt: skip
+        _rope_kernel,
+        (clips * length,),
+        table.device,
+        q_ptr=q,
+        k_ptr=k,
+        v_ptr=v,
+        table_ptr=table,
+        q_out_ptr=q_out,
+        k_out_ptr=k_out,
+        v_out_ptr=v_out,
+        strides_q=q.stride()[:3],
+        strides_k=k.stride()[:3],
+        strides_v=v.stride()[:3],
+        stride_out=stride_out,
+        L=length,
+        HEADS=heads,
+        DIM=dim,
+        INVERSE=inverse,
+        BLOCK_H=block_h,
+        BLOCK_D=block_d,
+        **config,
+    )
 
 
 def rope_fwd(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Contiguous Q, K and V from (B, L, 3, heads, dim), whose channels are adjacent. `table` is contiguous fp32."""
-    clips, length, _, heads, dim = qkv.shape
-    q, k, v = (qkv.new_empty((clips, length, heads, dim)) for _ in range(3))
-    _run(qkv.unbind(2), table, (q, k, v), heads * dim, inverse=False)
+    *_, heads, dim = qkv.shape
+    inputs = qkv.unbind(2)
+    q, k, v = map(dense_like, inputs)
+    _run(inputs, table, (q, k, v), heads * dim, inverse=False)
     return q, k, v
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, precision_key
+from colofast.kernels.launch import Config, cdiv, next_power_of_2, precision_key
 from colofast.kernels.tables import tuned
 
 
@@ -30,15 +30,15 @@ def band_tile(
 
 
 class Bands:
-    """The grid and the constants of such a kernel. `steps` is the default number of tiles in a band."""
+    """The grid and the constants of such a kernel. A matrix is one group. A band has `steps` tiles by default."""
 
     def __init__(self, name: str, x: Tensor, steps: int) -> None:
-        groups, rows, width = x.shape
+        groups, rows, width = x.shape if x.ndim == 3 else (1, *x.shape)
         default = {"tile": 2048, "widest": 256, "STEPS": steps, "num_warps": 4}
         config = tuned(name, precision_key(x.dtype), default, x.device)
         divisor = width & -width  # the largest power of two that leaves no lane idle
-        block_c = min(divisor if divisor >= 32 else triton.next_power_of_2(width), config.pop("widest"))
+        block_c = min(divisor if divisor >= 32 else next_power_of_2(width), config.pop("widest"))
         block_r = config.pop("tile") // block_c
-        self.count = triton.cdiv(rows, block_r * config["STEPS"])  # in each group
-        self.grid = (groups * self.count * triton.cdiv(width, block_c),)
+        self.count = cdiv(rows, block_r * config["STEPS"])  # in each group
+        self.grid = (groups * self.count * cdiv(width, block_c),)
         self.meta: Config = {"WIDTH": width, "BLOCK_R": block_r, "BLOCK_C": block_c, **config}

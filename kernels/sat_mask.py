@@ -9,16 +9,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import Config, launch, precision_key
+from colofast.kernels.launch import Config, cdiv, dense_like, launch, next_power_of_2, precision_key
 from colofast.kernels.tables import tuned
 
 
 @triton.jit
 def _sat_scores_kernel(
-    x_ptr: tl.tensor, scores_ptr: tl.tensor, peaks_ptr: tl.tensor, segments: tl.tensor, stride_xb: tl.tensor,
+    x_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    segments: tl.tensor,
+    stride_xb: tl.tensor,
     stride_xl: tl.tensor,
-    C: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:  # fmt: skip
+    C: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     """One segment's squared deviations: summed over channels, or, given `peaks_ptr`, kept apart with their largest.
 
     Only ratios of scores are used, so they are not divided into variances.
@@ -70,10 +77,20 @@ def _uniform(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sat_paper_kernel(
-    x_ptr: tl.tensor, scores_ptr: tl.tensor, seed_ptr: tl.tensor, out_ptr: tl.tensor, L: tl.tensor, segments: tl.tensor,
-    p_max: tl.tensor, stride_xb: tl.tensor, stride_xl: tl.tensor,
-    C: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    L: tl.tensor,
+    segments: tl.tensor,
+    p_max: tl.tensor,
+    stride_xb: tl.tensor,
+    stride_xl: tl.tensor,
+    C: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     """Masks one segment of one clip, a whole token at a time. Without `x_ptr`, writes its (B, L, 1) rates instead."""
     program = tl.program_id(0).to(tl.int64)
     clip, segment = program // tl.cdiv(L, SEGMENT), program % tl.cdiv(L, SEGMENT)
@@ -96,11 +113,24 @@ def _sat_paper_kernel(
 
 @triton.jit
 def _sat_released_kernel(
-    x_ptr: tl.tensor, scores_ptr: tl.tensor, peaks_ptr: tl.tensor, seed_ptr: tl.tensor, out_ptr: tl.tensor,
-    B: tl.tensor, L: tl.tensor, segments: tl.tensor, clips: tl.tensor, p_max: tl.tensor, stride_xb: tl.tensor,
+    x_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    B: tl.tensor,
+    L: tl.tensor,
+    segments: tl.tensor,
+    clips: tl.tensor,
+    p_max: tl.tensor,
+    stride_xb: tl.tensor,
     stride_xl: tl.tensor,
-    C: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    C: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     """Masks some channels of one segment in `clips` clips, which share the draws. Without `x_ptr`, writes rates."""
     program = tl.program_id(0).to(tl.int64)
     c_blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
@@ -131,8 +161,8 @@ def _sat_released_kernel(
 def _meta(name: str, x: Tensor, segment: int, **extra: int) -> Config:
     """A tile is one segment by as many channels as `tile` elements allow."""
     config = tuned(f"sat_{name}", precision_key(x.dtype), {"tile": 2048, "num_warps": 2, **extra}, x.device)
-    block_l = triton.next_power_of_2(segment)
-    block_c = max(min(config.pop("tile") // block_l, triton.next_power_of_2(x.shape[2])), 8)
+    block_l = next_power_of_2(segment)
+    block_c = max(min(config.pop("tile") // block_l, next_power_of_2(x.shape[2])), 8)
     return {"C": x.shape[2], "SEGMENT": segment, "BLOCK_L": block_l, "BLOCK_C": block_c, **config}
 
 
@@ -143,31 +173,64 @@ def sat_scores(x: Tensor, segment: int, released: bool) -> list[Tensor]:
     summary = x.new_empty((clips, segments), dtype=torch.float32)
     scores, peaks = (summary.new_empty((clips, segments, channels)), summary) if released else (summary, None)
     launch(
-        _sat_scores_kernel, (clips * segments,), x.device, x, scores, peaks, segments, x.stride(0), x.stride(1),
+        _sat_scores_kernel,
+        (clips * segments,),
+        x.device,
+        x_ptr=x,
+        scores_ptr=scores,
+        peaks_ptr=peaks,
+        segments=segments,
+        stride_xb=x.stride(0),
+        stride_xl=x.stride(1),
         **_meta("scores", x, segment, num_warps=1),
-    )  # fmt: skip
+    )
     return [scores] if peaks is None else [scores, peaks]
 
 
 def sat_apply(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
     """`x` under the mask that `scores` and `seed` stand for; without a seed, that mask's rates."""
     clips, length, channels = x.shape
-    released, segments, tiles = len(scores) == 2, length // segment, triton.cdiv(length, segment)
+    released, segments, tiles = len(scores) == 2, length // segment, cdiv(length, segment)
     if seed is None:
         source, out = None, x.new_empty((clips, length, channels if released else 1), dtype=torch.float32)
     else:
-        source, out = x, x.new_empty(x.shape)
+        source, out = x, dense_like(x)
     if released:
         meta = _meta("released", x, segment, num_warps=4, clips=8, STAGES=3)
         sharing = meta.pop("clips")
-        grid = (triton.cdiv(clips, sharing) * tiles * triton.cdiv(channels, meta["BLOCK_C"]),)
+        grid = (cdiv(clips, sharing) * tiles * cdiv(channels, meta["BLOCK_C"]),)
         launch(
-            _sat_released_kernel, grid, x.device, source, *scores, seed, out, clips, length, segments, sharing, p_max,
-            x.stride(0), x.stride(1), **meta,
-        )  # fmt: skip
+            _sat_released_kernel,
+            grid,
+            x.device,
+            x_ptr=source,
+            scores_ptr=scores[0],
+            peaks_ptr=scores[1],
+            seed_ptr=seed,
+            out_ptr=out,
+            B=clips,
+            L=length,
+            segments=segments,
+            clips=sharing,
+            p_max=p_max,
+            stride_xb=x.stride(0),
+            stride_xl=x.stride(1),
+            **meta,
+        )
     else:
         launch(
-            _sat_paper_kernel, (clips * tiles,), x.device, source, *scores, seed, out, length, segments, p_max,
-            x.stride(0), x.stride(1), **_meta("paper", x, segment),
-        )  # fmt: skip
+            _sat_paper_kernel,
+            (clips * tiles,),
+            x.device,
+            x_ptr=source,
+            scores_ptr=scores[0],
+            seed_ptr=seed,
+            out_ptr=out,
+            L=length,
+            segments=segments,
+            p_max=p_max,
+            stride_xb=x.stride(0),
+            stride_xl=x.stride(1),
+            **_meta("paper", x, segment),
+        )
     return out

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 from colofast.kernels.tables import tuned
 
 
 @triton.jit
 def _swiglu_kernel(
     hidden_ptr: tl.tensor, activation_ptr: tl.tensor, dhidden_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:  # fmt: skip
+) -> None:
     # Given dhidden, `activation` holds its own gradient on entry.
     chunks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // chunks).to(tl.int64)
@@ -32,12 +32,21 @@ def _swiglu_kernel(
 def _run(name: str, hidden: Tensor, activation: Tensor, dhidden: Tensor | None) -> None:
     rows, width = activation.shape
     config = tuned(name, "any", {"BLOCK": 1024, "num_warps": 4}, hidden.device)
-    grid = (rows * triton.cdiv(width, config["BLOCK"]),)
-    launch(_swiglu_kernel, grid, hidden.device, hidden, activation, dhidden, WIDTH=width, **config)
+    grid = (rows * cdiv(width, config["BLOCK"]),)
+    launch(
+        _swiglu_kernel,
+        grid,
+        hidden.device,
+        hidden_ptr=hidden,
+        activation_ptr=activation,
+        dhidden_ptr=dhidden,
+        WIDTH=width,
+        **config,
+    )
 
 
 def swiglu_fwd(hidden: Tensor) -> Tensor:
-    activation = hidden.new_empty((len(hidden), hidden.shape[1] // 2))
+    activation = hidden.new_empty((hidden.shape[0], hidden.shape[1] // 2))
     _run("swiglu_fwd", hidden, activation, None)
     return activation
 

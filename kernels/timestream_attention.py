@@ -17,6 +17,7 @@ from colofast.kernels.head_tiles import (
     add_weighted_rows,
     as_view,
     head_constants,
+    input_views,
     load_tile,
     product,
     row_products,
@@ -27,7 +28,7 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import ALL_REGISTERS, describe, launch, precision_key
+from colofast.kernels.launch import ALL_REGISTERS, cdiv, dense_like, describe, launch, next_power_of_2, precision_key
 from colofast.kernels.tables import tuned
 
 
@@ -57,10 +58,21 @@ def _softmax(
 
 @triton.jit
 def _timestream_attention_fwd_kernel(
-    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, out_view: tl.tuple,
-    frames: tl.tensor, positions: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr, HEADS: tl.constexpr, BLOCK_F: tl.constexpr,
-) -> None:  # fmt: skip
+    q_view: tl.tuple,
+    k_view: tl.tuple,
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    out_view: tl.tuple,
+    frames: tl.tensor,
+    positions: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+) -> None:
     batch, frame, position, head, live = _locate(frames, positions, heads, HEADS, BLOCK_F)
     q = load_tile(rows_of(q_view, batch, frame, position, head), live, DIM)
     k = load_tile(rows_of(k_view, batch, frame, position, head), live, DIM)
@@ -76,11 +88,26 @@ def _timestream_attention_fwd_kernel(
 
 @triton.jit
 def _timestream_attention_bwd_kernel(
-    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor, dout_view: tl.tuple,
-    dq_view: tl.tuple, dk_view: tl.tuple, dv_view: tl.tuple, dembed_view: tl.tuple, dlam_ptr: tl.tensor,
-    frames: tl.tensor, positions: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr, HEADS: tl.constexpr, BLOCK_F: tl.constexpr,
-) -> None:  # fmt: skip
+    q_view: tl.tuple,
+    k_view: tl.tuple,
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    dout_view: tl.tuple,
+    dq_view: tl.tuple,
+    dk_view: tl.tuple,
+    dv_view: tl.tuple,
+    dembed_view: tl.tuple,
+    dlam_ptr: tl.tensor,
+    frames: tl.tensor,
+    positions: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+) -> None:
     batch, frame, position, head, live = _locate(frames, positions, heads, HEADS, BLOCK_F)
     q = load_tile(rows_of(q_view, batch, frame, position, head), live, DIM)
     k = load_tile(rows_of(k_view, batch, frame, position, head), live, DIM)
@@ -118,40 +145,67 @@ def fits_one_tile(q: Tensor) -> bool:
     if q.dtype == torch.float32:
         return q.shape[1] <= (32 if q.shape[4] <= 80 else 16)
     # From sm_90, data-centre GPUs multiply operands that are still in shared memory.
-    return q.shape[1] <= (32 if describe(q.device).architecture.startswith(("sm_8", "sm_12")) else 64)
+    return q.shape[1] <= (32 if describe(q.device).architecture.startswith(("sm_8", "sm_12", "gfx")) else 64)
 
 
-def _launch(kernel: Any, name: str, q: Tensor, *args: Any) -> None:
-    batch, frames, positions, heads, dim = q.shape
-    block = max(triton.next_power_of_2(frames), 4)
+def _launch(kernel: Any, name: str, q: Tensor, **tensors: Any) -> None:
+    (batch, frames, positions, heads, dim), dtype, device = q.shape, q.dtype, q.device
+    block = max(next_power_of_2(frames), 4)
     rows = max(block, 16)
     # One warp for each 16 rows, which is one tensor-core tile; more only where registers would run out.
-    warps = rows // 16 * (2 if dim > 80 else 1) * (4 if q.dtype == torch.float32 else 1)
+    warps = rows // 16 * (2 if dim > 80 else 1) * (4 if dtype == torch.float32 else 1)
     default = {"HEADS": rows // block, "num_warps": min(warps, 8)}
-    if q.dtype == torch.float32 or dim < 64:
+    if dtype == torch.float32 or dim < 64:
         default |= ALL_REGISTERS
-    config = tuned(name, f"{precision_key(q.dtype)} dim={dim} frames={block}", default, q.device)
-    grid = (batch * positions * triton.cdiv(heads, config["HEADS"]) * (frames > 0),)
-    launch(kernel, grid, q.device, *args, frames, positions, heads, BLOCK_F=block, **head_constants(q), **config)
+    config = tuned(name, f"{precision_key(dtype)} dim={dim} frames={block}", default, device)
+    grid = (batch * positions * cdiv(heads, config["HEADS"]) * (frames > 0),)
+    launch(
+        kernel,
+        grid,
+        device,
+        **tensors,
+        frames=frames,
+        positions=positions,
+        heads=heads,
+        BLOCK_F=block,
+        **head_constants(dim, dtype),
+        **config,
+    )
 
 
 def timestream_attention_fwd(q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None) -> Tensor:
-    out = q.new_empty(q.shape)
-    views = map(as_view, (q, k, v, embed))
-    _launch(_timestream_attention_fwd_kernel, "timestream_attention_fwd", q, *views, lam, as_view(out))
+    out = dense_like(q)
+    inputs = input_views(q, k, v, embed, lam)
+    _launch(_timestream_attention_fwd_kernel, "timestream_attention_fwd", q, **inputs, out_view=as_view(out))
     return out
 
 
 def timestream_attention_bwd(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None,
-    dq: Tensor, dk: Tensor, dv: Tensor, dembed: Tensor | None,
-) -> Tensor | None:  # fmt: skip
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    embed: Tensor | None,
+    lam: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dembed: Tensor | None,
+) -> Tensor | None:
     """Fills dq, dk, dv and dembed, and returns partial sums of dlam: (parts, heads, dim) in fp32."""
     batch, frames, positions, heads, dim = q.shape
     parts = batch * positions * (frames > 0)
     dlam = None if lam is None else q.new_empty((parts, heads, dim), dtype=torch.float32)
     _launch(
-        _timestream_attention_bwd_kernel, "timestream_attention_bwd", q,
-        *map(as_view, (q, k, v, embed)), lam, *map(as_view, (dout, dq, dk, dv, dembed)), dlam,
-    )  # fmt: skip
+        _timestream_attention_bwd_kernel,
+        "timestream_attention_bwd",
+        q,
+        **input_views(q, k, v, embed, lam),
+        dout_view=as_view(dout),
+        dq_view=as_view(dq),
+        dk_view=as_view(dk),
+        dv_view=as_view(dv),
+        dembed_view=as_view(dembed),
+        dlam_ptr=dlam,
+    )
     return dlam

@@ -5,15 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colofast.kernels.launch import launch
+from colofast.kernels.launch import cdiv, launch
 
 
 @triton.jit
 def _to_uint8_frames_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, height: tl.tensor, row_bytes: tl.tensor, stride_n: tl.tensor,
-    stride_c: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    height: tl.tensor,
+    row_bytes: tl.tensor,
+    strides: tl.tuple,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
+    stride_n, stride_c, stride_h, stride_w = strides
     blocks = tl.cdiv(row_bytes, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     byte = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -29,6 +33,16 @@ def _to_uint8_frames_kernel(
 def to_uint8_frames_fwd(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
     out, block = images.new_empty((count, height, width, 3), dtype=torch.uint8), 1024
-    grid = (count * height * triton.cdiv(3 * width, block),)
-    launch(_to_uint8_frames_kernel, grid, images.device, images, out, height, 3 * width, *images.stride(), BLOCK=block)
+    grid = (count * height * cdiv(3 * width, block),)
+    launch(
+        _to_uint8_frames_kernel,
+        grid,
+        images.device,
+        x_ptr=images,
+        out_ptr=out,
+        height=height,
+        row_bytes=3 * width,
+        strides=images.stride(),
+        BLOCK=block,
+    )
     return out

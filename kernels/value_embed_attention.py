@@ -16,6 +16,7 @@ from colofast.kernels.head_tiles import (
     add_weighted_rows,
     as_view,
     head_constants,
+    input_views,
     load_tile,
     product,
     row_products,
@@ -26,7 +27,7 @@ from colofast.kernels.head_tiles import (
     with_embedding,
     zeros_tile,
 )
-from colofast.kernels.launch import ALL_REGISTERS, Config, launch, precision_key
+from colofast.kernels.launch import ALL_REGISTERS, Config, cdiv, dense_like, launch, precision_key
 from colofast.kernels.tables import tuned
 
 
@@ -52,11 +53,23 @@ def _load_lam(lam_ptr: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def _value_embed_attention_fwd_kernel(
-    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor,
-    out_view: tl.tuple, logsum_ptr: tl.tensor, length: tl.tensor, positions: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr,
-) -> None:  # fmt: skip
+    q_view: tl.tuple,
+    k_view: tl.tuple,
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    out_view: tl.tuple,
+    logsum_ptr: tl.tensor,
+    length: tl.tensor,
+    positions: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> None:
     batch, query, position, head, first_row = _locate(length, positions, heads, BLOCK)
     live = query < length
     q = load_tile(rows_of(q_view, batch, query, position, head), live, DIM)
@@ -87,12 +100,26 @@ def _value_embed_attention_fwd_kernel(
 
 @triton.jit
 def _value_embed_attention_bwd_q_kernel(
-    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor,
-    dout_view: tl.tuple, logsum_ptr: tl.tensor, delta_ptr: tl.tensor, out_view: tl.tuple, dq_view: tl.tuple,
-    length: tl.tensor, positions: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr,
-) -> None:  # fmt: skip
+    q_view: tl.tuple,
+    k_view: tl.tuple,
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    dout_view: tl.tuple,
+    logsum_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    out_view: tl.tuple,
+    dq_view: tl.tuple,
+    length: tl.tensor,
+    positions: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> None:
     batch, query, position, head, first_row = _locate(length, positions, heads, BLOCK)
     live = query < length
     q = load_tile(rows_of(q_view, batch, query, position, head), live, DIM)
@@ -125,13 +152,28 @@ def _value_embed_attention_bwd_q_kernel(
 
 @triton.jit
 def _value_embed_attention_bwd_kv_kernel(
-    q_view: tl.tuple, k_view: tl.tuple, v_view: tl.tuple, embed_view: tl.tuple, lam_ptr: tl.tensor,
-    dout_view: tl.tuple, logsum_ptr: tl.tensor, delta_ptr: tl.tensor,
-    dk_view: tl.tuple, dv_view: tl.tuple, dembed_view: tl.tuple, dlam_ptr: tl.tensor,
-    length: tl.tensor, positions: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr,
-) -> None:  # fmt: skip
+    q_view: tl.tuple,
+    k_view: tl.tuple,
+    v_view: tl.tuple,
+    embed_view: tl.tuple,
+    lam_ptr: tl.tensor,
+    dout_view: tl.tuple,
+    logsum_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    dk_view: tl.tuple,
+    dv_view: tl.tuple,
+    dembed_view: tl.tuple,
+    dlam_ptr: tl.tensor,
+    length: tl.tensor,
+    positions: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> None:
     batch, key, position, head, first_row = _locate(length, positions, heads, BLOCK)
     live = _inside(key, length, EVEN)
     k = load_tile(rows_of(k_view, batch, key, position, head), live, DIM)
@@ -166,23 +208,34 @@ def _value_embed_attention_bwd_kv_kernel(
 
 def _config(name: str, q: Tensor) -> Config:
     """BLOCK is the rows that a program owns, and STEP the rows of the other side that it takes at a time."""
-    length, dim = q.shape[1], q.shape[4]
-    if q.dtype == torch.float32:
+    (_, length, _, _, dim), dtype = q.shape, q.dtype
+    if dtype == torch.float32:
         default = {"BLOCK": 32 if dim <= 80 else 16, "STEP": 16, "num_warps": 8, "num_stages": 1}
     else:
         step = 64 if name.endswith("fwd") and dim <= 80 else 32
         default = {"BLOCK": 64, "STEP": step, "num_warps": 4 if dim <= 80 else 8, "num_stages": 2}
-    if q.dtype == torch.float32 or dim > 80:
+    if dtype == torch.float32 or dim > 80:
         default |= ALL_REGISTERS
-    key = f"{precision_key(q.dtype)} dim={dim} {'short' if length <= 512 else 'long'}"
+    key = f"{precision_key(dtype)} dim={dim} {'short' if length <= 512 else 'long'}"
     return tuned(name, key, default, q.device)
 
 
-def _launch(kernel: Any, config: Config, q: Tensor, *args: Any) -> None:
-    batch, length, positions, heads, _ = q.shape
-    grid = (batch * positions * heads * triton.cdiv(length, config["BLOCK"]),)
+def _launch(kernel: Any, config: Config, q: Tensor, **tensors: Any) -> None:
+    batch, length, positions, heads, dim = q.shape
+    grid = (batch * positions * heads * cdiv(length, config["BLOCK"]),)
     even = length % max(config["BLOCK"], config["STEP"]) == 0
-    launch(kernel, grid, q.device, *args, length, positions, heads, EVEN=even, **head_constants(q), **config)
+    launch(
+        kernel,
+        grid,
+        q.device,
+        **tensors,
+        length=length,
+        positions=positions,
+        heads=heads,
+        EVEN=even,
+        **head_constants(dim, q.dtype),
+        **config,
+    )
 
 
 def value_embed_attention_fwd(
@@ -190,25 +243,45 @@ def value_embed_attention_fwd(
 ) -> tuple[Tensor, Tensor]:
     """The output, and log2 of each row's sum of weights: (batch, position, head, sequence) in fp32."""
     batch, length, positions, heads, _ = q.shape
-    out = q.new_empty(q.shape)
+    out = dense_like(q)
     logsum = q.new_empty((batch, positions, heads, length), dtype=torch.float32)
-    config = _config("value_embed_attention_fwd", q)
-    _launch(_value_embed_attention_fwd_kernel, config, q, *map(as_view, (q, k, v, embed)), lam, as_view(out), logsum)
+    config, inputs = _config("value_embed_attention_fwd", q), input_views(q, k, v, embed, lam)
+    _launch(_value_embed_attention_fwd_kernel, config, q, **inputs, out_view=as_view(out), logsum_ptr=logsum)
     return out, logsum
 
 
 def value_embed_attention_bwd(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, embed: Tensor | None, lam: Tensor | None,
-    dq: Tensor, dk: Tensor, dv: Tensor, dembed: Tensor | None, out: Tensor, logsum: Tensor,
-) -> Tensor | None:  # fmt: skip
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    embed: Tensor | None,
+    lam: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dembed: Tensor | None,
+    out: Tensor,
+    logsum: Tensor,
+) -> Tensor | None:
     """Fills dq, dk, dv and dembed, and returns partial sums of dlam: (parts, heads, dim) in fp32."""
     batch, length, positions, heads, dim = q.shape
-    common = (*map(as_view, (q, k, v, embed)), lam, as_view(dout), logsum, torch.empty_like(logsum))
+    common = input_views(q, k, v, embed, lam)
+    common |= {"dout_view": as_view(dout), "logsum_ptr": logsum, "delta_ptr": torch.empty_like(logsum)}
     config = _config("value_embed_attention_bwd_q", q)
-    _launch(_value_embed_attention_bwd_q_kernel, config, q, *common, as_view(out), as_view(dq))
+    _launch(_value_embed_attention_bwd_q_kernel, config, q, **common, out_view=as_view(out), dq_view=as_view(dq))
 
     config = _config("value_embed_attention_bwd_kv", q)
-    tiles = triton.cdiv(length, config["BLOCK"])
+    tiles = cdiv(length, config["BLOCK"])
     dlam = None if lam is None else q.new_empty((batch * positions, heads, tiles, dim), dtype=torch.float32)
-    _launch(_value_embed_attention_bwd_kv_kernel, config, q, *common, *map(as_view, (dk, dv, dembed)), dlam)
+    _launch(
+        _value_embed_attention_bwd_kv_kernel,
+        config,
+        q,
+        **common,
+        dk_view=as_view(dk),
+        dv_view=as_view(dv),
+        dembed_view=as_view(dembed),
+        dlam_ptr=dlam,
+    )
     return None if dlam is None else dlam.sum(2)

@@ -18,7 +18,7 @@ from colofast.live.broadcast import Broadcast
 from colofast.live.server import serving
 from colofast.live.settings import LIMITS, Settings
 from colofast.live.windows import WindowSource
-from colofast.models.checkpoints import first_line
+from colofast.models.base import first_line
 from colofast.pipelines import Pipeline
 from colofast.sampling import DEFAULT_SAMPLER
 

@@ -114,8 +114,8 @@ def workloads(scale: Scale) -> Iterator[Workload]:
                 case,
                 str(shape),
                 dtype,
-                mode,
-                partial(build, shape, dtype, mode),  # type: ignore[arg-type]
+                mode,  # type: ignore[arg-type]
+                partial(build, shape, dtype, mode),
                 flops=work * flops,
                 bytes=tensors * elements * dtype.itemsize,
             )

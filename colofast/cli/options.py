@@ -73,7 +73,6 @@ def with_options(function: Command, options: Iterable[Option]) -> Command:
     """A command with the parameters of `function`, and `options` for its `**` one, which gets those that are given."""
     *own, _ = inspect.signature(function).parameters.values()
     own = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
-    required = sum(parameter.default is parameter.empty for parameter in own)
     added = {parameter.name: parameter for parameter in (_parameter(each) for each in options if each.help)}
 
     @functools.wraps(function)
@@ -83,7 +82,7 @@ def with_options(function: Command, options: Iterable[Option]) -> Command:
             given["height"], given["width"] = parse_size(given.pop("size"))
         function(**given)
 
-    parameters = [*own[:required], *added.values(), *own[required:]]
+    parameters = [*own, *added.values()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

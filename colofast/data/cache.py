@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from colofast.data.labels import Span
 from colofast.data.masks import is_cropped_away, lesion_area, read_masks
 from colofast.data.reading import UnusableClip, clip_files, visible_entries
 from colofast.data.screening import REASONS, Dropped
-from colofast.files import once_for_each_file, staged
+from colofast.files import cache_folder, once_for_each_file, staged
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +43,7 @@ class ScreenedOut(UnusableClip):
 
 def default_cache_folder() -> Path:
     """Outside the run's folder, which people share: latents decode back to the patients' video."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "colofast" / "latents"
+    return cache_folder() / "latents"
 
 
 def weights_digest(module: "torch.nn.Module") -> str:

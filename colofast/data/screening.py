@@ -1,4 +1,9 @@
-"""Lets only endoscopy in: leaves out frames taken outside the body, and frames with text."""
+"""Lets only endoscopy in: leaves out frames taken outside the body, and frames with text.
+
+Frames from outside are told by their shadows. An endoscope's light sits beside its lens, so its picture has almost no
+narrow dark places. Faces, clothes and rooms are full of them: eyes, folds, edges of things. Colour counts for little,
+since dye and narrow band give tissue any colour.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, choose, dense, triton_obstacle
-from colofast.ops.plans import Plan, planned
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, dense
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.add_layer_norm import add_layer_norm_bwd, add_layer_norm_fwd
@@ -50,7 +51,7 @@ def add_layer_norm_ref(
     return total, cast(y, x.dtype)
 
 
-@torch.library.custom_op("colofast::add_layer_norm", mutates_args=())
+@kernel_op("add_layer_norm")
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float
 ) -> list[Tensor]:
@@ -62,7 +63,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, *_: Any) -
     return [x.new_empty(x.shape) for _ in range(1 if branch is None else 2)]
 
 
-@torch.library.custom_op("colofast::add_layer_norm_backward", mutates_args=())
+@kernel_op("add_layer_norm_backward")
 def _backward(
     dy: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, offset: Tensor | None, eps: float, summed: bool
 ) -> list[Tensor]:
@@ -104,25 +105,39 @@ def _fused(
     return total[0] if total else x, y
 
 
-@planned
-def _apply(x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float) -> Plan:
+@op("add_layer_norm", "*W W W *W *W")
+def _apply(x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None, offset: Tensor | None, eps: float) -> Ways:
     check_groups(x, offset, branch=branch)
     check_alike("device", x=x, weight=weight, bias=bias)
     width = x.shape[2]
     if not weight.shape == bias.shape == (width,):
         raise ValueError(f"weight and bias must be ({width},), and got {tuple(weight.shape)} and {tuple(bias.shape)}")
-    obstacle = triton_obstacle(x) if width <= MAX_WIDTH else f"it takes widths up to {MAX_WIDTH}, not {width}"
-    chosen = choose("add_layer_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
-    return chosen, add_layer_norm_ref if chosen == "torch" else _fused
+    return on_triton(add_layer_norm_ref, _fused, beyond(MAX_WIDTH, width, "widths"))
 
 
 def add_layer_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, branch: Tensor | None = None, offset: Tensor | None = None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    branch: Tensor | None = None,
+    offset: Tensor | None = None,
     eps: float = 1e-5,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """`total = x + branch` and `LayerNorm(total + offset)`, in one pass. The offset stays out of the total.
 
-    `x` and `branch` are (groups, rows, width), `weight` and `bias` are (width,), and `offset` broadcasts to
-    (groups, width). Those three may have any floating dtype; the results have that of `x`, under autocast too.
+    Args:
+        x: (groups, rows, width).
+        weight: (width,). This, `bias` and `offset` may have any floating dtype.
+        bias: (width,).
+        branch: Like `x`.
+        offset: Broadcasts to (groups, width).
+        eps: The norm's.
+
+    Returns:
+        The total and its norm, in the dtype of `x`, under autocast too.
+
+    Example:
+        >>> x, branch = torch.randn(2, 4, 10, 64)
+        >>> x, normed = ops.add_layer_norm(x, torch.ones(64), torch.zeros(64), branch)
     """
     return _apply(x, weight, bias, branch, offset, eps)

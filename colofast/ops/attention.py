@@ -12,8 +12,8 @@ from torch import Tensor
 
 from colofast.ops import attention_kernels, attention_libraries, native
 from colofast.ops.attention_reference import MAX_LIBRARY_BATCH, attention_ref, embedded, sdpa, through
-from colofast.ops.backend import broadcasts_to, cast, check_alike, choose, compute_dtype, current_backend
-from colofast.ops.plans import Plan, planned
+from colofast.ops.backend import broadcasts_to, cast, check_alike, compute_dtype, current_backend
+from colofast.ops.dispatch import Way, Ways, op
 
 FRAMES, TOKENS = "timestream_attention", "value_embed_attention"
 AXES = {FRAMES: ("batch", "frames", "patches"), TOKENS: ("batch", "tokens")}
@@ -43,13 +43,13 @@ def _in_compute_dtype(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | Non
     return qkv, cast(embed, compute_dtype(embed)), lam if lam.shape == q.shape[-2:] else lam.expand(q.shape[-2:])
 
 
-def _checked(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
-    """Raise unless these suit `op`. Returns q as a back end would get it."""
+def _checked(name: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
+    """Raise unless these suit the op. Returns q as a back end would get it."""
     packed = len(qkv) == 1
-    layout = (*AXES[op], "3", "heads", "dim") if packed else (*AXES[op], "heads", "dim")
+    layout = (*AXES[name], "3", "heads", "dim") if packed else (*AXES[name], "heads", "dim")
     if qkv[0].ndim != len(layout) or (packed and qkv[0].shape[-3] != 3) or not qkv[0].is_floating_point():
         raise ValueError(
-            f"{op} takes floating-point tensors shaped ({', '.join(layout)}), "
+            f"{name} takes floating-point tensors shaped ({', '.join(layout)}), "
             f"and got {qkv[0].dtype} {tuple(qkv[0].shape)}"
         )
     q, k, v = attention_kernels.unpack(qkv)
@@ -67,7 +67,7 @@ def _checked(op: str, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | Non
             )
         check_alike("device", q=q, lam=lam)
     q = q if q.dtype == compute_dtype(q) else q.new_empty((), dtype=compute_dtype(q)).expand(q.shape)
-    return q if op == FRAMES else q.unsqueeze(2)
+    return q if name == FRAMES else q.unsqueeze(2)
 
 
 def _attend(backend: str, is_fused: bool, qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Tensor:
@@ -90,24 +90,32 @@ def _tokens_through_sdpa(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | 
     return sdpa(q, k, embedded(v, embed, lam))
 
 
-@planned
-def _apply(q: Tensor, k: Any, v: Any, embed: Tensor | None, lam: Tensor | None, op: str, packed: bool) -> Plan:
-    tensors = q, k, v, embed, lam
-    q = _checked(op, [q] if packed else [q, k, v], embed, lam)
-    obstacles = {"triton": attention_kernels.triton_attention_obstacle(q), "native": native.obstacle(*tensors)}
-    forced = current_backend()
-    if forced in attention_libraries.LIBRARIES:
-        obstacles[forced] = attention_libraries.obstacle(forced, q)
-    chosen = choose(op, obstacles, "triton" if q.is_cuda else "native")
-    least_to_train = MIN_PRODUCTS_TO_TRAIN if op == TOKENS else 0
-    if chosen == "native" and native.is_too_small(q.numel() * q.shape[1], least_to_train, *tensors):
-        chosen = "torch"
-    is_fused = chosen == "native" or (chosen == "triton" and (forced == "triton" or _prefers_fused(q)))
-    attend: Callable[..., Tensor] = partial(_attend, chosen, is_fused)
-    if op == TOKENS:
-        is_one_call = chosen == "torch" and q.numel() > 0 and (q.is_cpu or q.shape[0] <= MAX_LIBRARY_BATCH)
+def _work(backend: str, is_fused: bool, name: str, packed: bool, first: Tensor) -> Callable[..., Tensor]:
+    attend: Callable[..., Tensor] = partial(_attend, backend, is_fused)
+    if name == TOKENS:
+        is_one_call = backend == "torch" and first.numel() > 0 and (first.is_cpu or first.shape[0] <= MAX_LIBRARY_BATCH)
         attend = _tokens_through_sdpa if is_one_call else partial(_at_one_position, attend)
-    return chosen, lambda q, k, v, embed, lam, *_: attend(*_in_compute_dtype([q] if packed else [q, k, v], embed, lam))
+    return lambda q, k, v, embed, lam, _: attend(*_in_compute_dtype([q] if packed else [q, k, v], embed, lam))
+
+
+def _ways(name: str, q: Tensor, k: Any, v: Any, embed: Tensor | None, lam: Tensor | None, packed: bool) -> Ways:
+    tensors, forced = (q, k, v, embed, lam), current_backend()
+    q = _checked(name, [q] if packed else [q, k, v], embed, lam)
+    work = partial(_work, name=name, packed=packed, first=q)
+    obstacle = attention_kernels.triton_attention_obstacle(q)
+    backends = {"triton": Way(work("triton", True), obstacle, q.is_cuda and _prefers_fused(q), work("triton", False))}
+    if q.numel():
+        least = MIN_PRODUCTS_TO_TRAIN if name == TOKENS else 0
+        wins = q.is_cpu and native.is_worthwhile(q.numel() * q.shape[1], least, *tensors)
+        backends["native"] = Way(work("native", True), wins=wins)
+    if forced in attention_libraries.LIBRARIES:
+        backends[forced] = Way(work(forced, False), attention_libraries.obstacle(forced, q))
+    return Ways(work("torch", False), backends, q.shape[1])
+
+
+_across_frames, _across_tokens = (
+    op(name, "nl+HD nl+HD nl+HD nl+HD HD")(partial(_ways, name)) for name in (FRAMES, TOKENS)
+)
 
 
 def timestream_attention(
@@ -115,15 +123,23 @@ def timestream_attention(
 ) -> Tensor:
     """softmax(q kᵀ / sqrt(dim)) (v + lam * embed) across frames, at each patch position.
 
-    q, k, v, embed and the result are (batch, frames, patches, heads, dim). `lam` broadcasts to (heads, dim), and is 1
-    when only `embed` is given.
+    Args:
+        q: (batch, frames, patches, heads, dim), with any strides. So is the result.
+        k: Like `q`.
+        v: Like `q`.
+        embed: Like `v`.
+        lam: Broadcasts to (heads, dim). It is 1 when only `embed` is given.
+
+    Example:
+        >>> q, k, v, embed = torch.randn(4, 1, 16, 64, 4, 32)
+        >>> out = ops.timestream_attention(q, k, v, embed, torch.tensor(0.5))
     """
-    return _apply(q, k, v, embed, lam, FRAMES, False)
+    return _across_frames(q, k, v, embed, lam, False)
 
 
 def timestream_attention_packed(qkv: Tensor, embed: Tensor | None = None, lam: Tensor | None = None) -> Tensor:
     """`timestream_attention` of (batch, frames, patches, 3, heads, dim), whose gradient is written packed."""
-    return _apply(qkv, None, None, embed, lam, FRAMES, True)
+    return _across_frames(qkv, None, None, embed, lam, True)
 
 
 def value_embed_attention(
@@ -131,12 +147,20 @@ def value_embed_attention(
 ) -> Tensor:
     """softmax(q kᵀ / sqrt(dim)) (v + lam * embed) across tokens.
 
-    q, k, v, embed and the result are (batch, tokens, heads, dim). `lam` broadcasts to (heads, dim), and is 1 when only
-    `embed` is given.
+    Args:
+        q: (batch, tokens, heads, dim), with any strides. So is the result.
+        k: Like `q`.
+        v: Like `q`.
+        embed: Like `v`.
+        lam: Broadcasts to (heads, dim). It is 1 when only `embed` is given.
+
+    Example:
+        >>> q, k, v, embed = torch.randn(4, 1, 64, 4, 32)
+        >>> out = ops.value_embed_attention(q, k, v, embed, torch.tensor(0.5))
     """
-    return _apply(q, k, v, embed, lam, TOKENS, False)
+    return _across_tokens(q, k, v, embed, lam, False)
 
 
 def value_embed_attention_packed(qkv: Tensor, embed: Tensor | None = None, lam: Tensor | None = None) -> Tensor:
     """`value_embed_attention` of (batch, tokens, 3, heads, dim), whose gradient is written packed."""
-    return _apply(qkv, None, None, embed, lam, TOKENS, True)
+    return _across_tokens(qkv, None, None, embed, lam, True)

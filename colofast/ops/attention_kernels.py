@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from colofast.ops import native
 from colofast.ops.attention_reference import attention_ref
-from colofast.ops.backend import HAS_TRITON, dense, dense_rows, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, dense, dense_rows
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
@@ -59,7 +59,7 @@ def triton_attention_obstacle(q: Tensor) -> str | None:
     dim = q.shape[-1]
     if dim % 8 or not 0 < dim <= MAX_HEAD_DIM:
         return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {dim}"
-    return triton_obstacle(q)
+    return None
 
 
 def unpack(qkv: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -141,7 +141,7 @@ def attend(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None, backend:
     return _forward(qkv[0], k, v, embed, lam, backend)[0]
 
 
-@torch.library.custom_op("colofast::add_embedding", mutates_args=())
+@kernel_op("add_embedding")
 def add_embedding(v: Tensor, embed: Tensor, lam: Tensor) -> Tensor:
     return add_embedding_fwd(v, embed, lam.contiguous())
 
@@ -151,7 +151,7 @@ def _(v: Tensor, embed: Tensor, lam: Tensor) -> Tensor:
     return v.new_empty(v.shape)
 
 
-@torch.library.custom_op("colofast::add_embedding_backward", mutates_args=())
+@kernel_op("add_embedding_backward")
 def _add_embedding_backward(dout: Tensor, embed: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
     return add_embedding_bwd(dout, embed, lam.contiguous())
 

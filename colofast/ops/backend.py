@@ -1,18 +1,21 @@
 """Which implementation serves an op."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 BACKENDS = ("auto", "triton", "native", "torch", "flash-attn", "xformers")
 HAS_TRITON = find_spec("triton") is not None
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may hold its values elsewhere, or have none
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# The stock interpreter computes bfloat16 wrongly. The test suite mends that, and says so here.
+_INTERPRETS_BFLOAT16 = os.environ.get("COLOFAST_STRICT_INTERPRETER") == "1"
 
 # One setting for the process, like torch's SDPA switches: activation checkpointing repeats the forward pass on
 # autograd's own thread, where a thread-local choice would be lost.
@@ -21,7 +24,16 @@ _forced = "auto"
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a back end on the ops that have it. An op that it cannot serve raises with the reason."""
+    """Forces a back end on the ops that have it. An op that it cannot serve raises with the reason.
+
+    Args:
+        name: "triton", "native" (C++), "torch" (the reference), "flash-attn", "xformers", or "auto", which chooses by
+            device and shape. The setting holds for the whole process.
+
+    Example:
+        >>> with colofast.backend("torch"):
+        ...     y = ops.sat_rates(torch.randn(1, 16, 8))
+    """
     global _forced
     if name not in BACKENDS:
         raise ValueError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
@@ -36,19 +48,11 @@ def current_backend() -> str:
     return _forced
 
 
-def choose(op: str, obstacles: Mapping[str, str | None], preferred: str) -> str:
-    """The back end that serves this call.
-
-    `obstacles` maps each back end that `op` has, besides "torch", to why it cannot take the input, or to None.
-    `preferred` is what `auto` would like; the reference stands in where that has an obstacle.
-    """
-    if _forced == "torch":
-        return "torch"
-    if _forced in obstacles:
-        if obstacles[_forced] is not None:
-            raise ValueError(f"the {_forced} back end cannot serve {op}: {obstacles[_forced]}")
-        return _forced
-    return preferred if obstacles.get(preferred) is None else "torch"
+def transform_obstacle() -> str | None:
+    """Why no opaque kernel can stand in for the reference just now."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it does not run under torch.func transforms or forward-mode AD"
+    return None
 
 
 @torch.compiler.assume_constant_result
@@ -66,7 +70,8 @@ def triton_obstacle(x: Tensor) -> str | None:
         return None if capability(x.device) >= (8, 0) else "it needs a GPU of compute capability 8.0 or later"
     if not INTERPRETED or x.device.type != "cpu":
         return f"it needs CUDA tensors, or CPU tensors under TRITON_INTERPRET=1, and got {x.device}"
-    return "Triton's interpreter computes bfloat16 wrongly" if x.dtype == torch.bfloat16 else None
+    is_wrong = compute_dtype(x) == torch.bfloat16 and not _INTERPRETS_BFLOAT16
+    return "Triton's interpreter computes bfloat16 wrongly" if is_wrong else None
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -80,6 +85,10 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, without its microsecond where there is nothing to do."""
     return x if x.dtype is dtype else x.to(dtype)
+
+
+def in_compute_dtype(*tensors: Tensor) -> list[Tensor]:
+    return [cast(x, compute_dtype(x)) for x in tensors]
 
 
 def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -98,6 +107,15 @@ def check_alike(attribute: str, **tensors: Tensor | None) -> None:
     for name, value in found[1:]:
         if value != expected:
             raise ValueError(f"{first} and {name} must have the same {attribute}, and got {expected} and {value}")
+
+
+def check_mlp(op: str, layout: str, fits: bool, **tensors: Tensor) -> None:
+    """Raise unless the shapes fit `layout`, and the tensors share a device and, under any autocast, a dtype."""
+    if not fits:
+        raise ValueError(f"{op} takes {layout}, and got {', '.join(str(tuple(x.shape)) for x in tensors.values())}")
+    check_alike("device", **tensors)
+    if any(compute_dtype(x) != compute_dtype(tensors["x"]) for x in tensors.values()):
+        check_alike("dtype", **tensors)
 
 
 def dense(x: Tensor | None) -> Any:

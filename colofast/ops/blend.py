@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from colofast.ops.add_layer_norm import check_groups, over_rows, per_group
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, choose, dense, triton_obstacle
-from colofast.ops.plans import Plan, planned
+from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, dense
+from colofast.ops.dispatch import Ways, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.blend import blend_bwd, blend_fwd
@@ -19,7 +20,7 @@ def blend_ref(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, off
     return cast(out if offset is None else out.add_(over_rows(offset)), x.dtype)
 
 
-@torch.library.custom_op("colofast::blend", mutates_args=())
+@kernel_op("blend")
 def _forward(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
     return blend_fwd(dense(x), dense(branch), share.expand(len(x)), dense(base), per_group(offset, x))
 
@@ -29,19 +30,29 @@ def _(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("colofast::blend_backward", mutates_args=())
+@kernel_op("blend_backward")
 def _backward(
-    dout: Tensor, share: Tensor, x: Tensor | None, branch: Tensor | None, base: Tensor | None,
-    has_base: bool, summed: bool,
-) -> list[Tensor]:  # fmt: skip
+    dout: Tensor,
+    share: Tensor,
+    x: Tensor | None,
+    branch: Tensor | None,
+    base: Tensor | None,
+    has_base: bool,
+    summed: bool,
+) -> list[Tensor]:
     return blend_bwd(dense(dout), share.expand(len(dout)), dense(x), dense(branch), dense(base), has_base, summed)
 
 
 @_backward.register_fake
 def _(
-    dout: Tensor, share: Tensor, x: Tensor | None, branch: Tensor | None, base: Tensor | None,
-    has_base: bool, summed: bool,
-) -> list[Tensor]:  # fmt: skip
+    dout: Tensor,
+    share: Tensor,
+    x: Tensor | None,
+    branch: Tensor | None,
+    base: Tensor | None,
+    has_base: bool,
+    summed: bool,
+) -> list[Tensor]:
     sums = dout.new_empty((dout.shape[0], 2, dout.shape[2]), dtype=torch.float32)
     return [dout.new_empty(dout.shape) for _ in range(1 + has_base)] + [sums] * summed
 
@@ -67,20 +78,27 @@ def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-@planned
-def _apply(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Plan:
+@op("blend", "*W *W * *W *W")
+def _apply(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Ways:
     check_groups(x, offset, branch=branch, base=base)
     check_alike("device", x=x, share=share)
     if not broadcasts_to(share.shape, x.shape[:1]):
         raise ValueError(f"share {tuple(share.shape)} does not broadcast to (groups,) = {tuple(x.shape[:1])}")
-    chosen = choose("blend", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch")
-    return chosen, blend_ref if chosen == "torch" else _forward
+    return on_triton(blend_ref, _forward)
 
 
 def blend(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
-    """`(1 - share) * x + share * (base + branch) + offset` in one pass. Without a base, `x` is the base.
+    """`(1 - share) * x + share * (base + branch) + offset` in one pass, in the dtype of `x`.
 
-    `x`, `branch` and `base` are (groups, rows, width). `share` broadcasts to (groups,) and `offset` to (groups, width),
-    in any floating dtype; the result has that of `x`.
+    Args:
+        x: (groups, rows, width).
+        branch: Like `x`.
+        share: Broadcasts to (groups,), in any floating dtype.
+        base: Like `x`. Without it, `x` is the base.
+        offset: Broadcasts to (groups, width), in any floating dtype.
+
+    Example:
+        >>> spatial, temporal = torch.randn(2, 4, 10, 64)
+        >>> mixed = ops.blend(spatial, temporal, torch.tensor([0.5]))
     """
     return _apply(x, branch, share, base, offset)

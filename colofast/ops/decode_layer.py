@@ -6,13 +6,15 @@ The caller has checked the shapes, once for all steps.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, choose, current_backend, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, current_backend
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.decode_attention import decode_attention
@@ -34,15 +36,15 @@ class LayerWeights(NamedTuple):
     w2: Tensor
 
 
-def _on_triton(op: str, x: Tensor, *others: Tensor, head_dim: int = 0) -> bool:
-    if not x.is_cuda and current_backend() != "triton":  # spares a CPU the checks below, in every layer of every step
-        return False
-    obstacle = triton_obstacle(x)
-    if obstacle is None and head_dim > WIDEST_HEAD:
-        obstacle = f"it takes head dims up to {WIDEST_HEAD}, not {head_dim}"
-    if obstacle is None and not all(t.is_contiguous() and t.dtype == x.dtype for t in (x, *others)):
-        obstacle = f"it needs the activations, weights and cache all contiguous and in {x.dtype}"
-    return choose(op, {"triton": obstacle}, "triton") == "triton"
+def _may_fuse(x: Tensor) -> bool:
+    """Spares a CPU the dispatch, in every layer of every step."""
+    return x.is_cuda or current_backend() == "triton"
+
+
+def _obstacle(x: Tensor, *others: Tensor, head_dim: int = 0) -> str | None:
+    if not all(t.is_contiguous() and t.dtype == x.dtype for t in (x, *others)):
+        return f"it needs the activations, weights and cache all contiguous and in {x.dtype}"
+    return beyond(WIDEST_HEAD, head_dim, "head dims")
 
 
 def _on_device(position: Position, x: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ def cached_attention_ref(qkv: Tensor, rope: Tensor, cache: Tensor, position: Pos
     return F.scaled_dot_product_attention(parts[0], keys, values, live[None]).reshape(rows, heads * dim)
 
 
-@torch.library.custom_op("colofast::cached_attention", mutates_args=["cache"])
+@kernel_op("cached_attention", mutates=["cache"])
 def _cached_attention(qkv: Tensor, rope: Tensor, cache: Tensor, position: Tensor) -> Tensor:
     return decode_attention(cache_qkv(qkv, rope, cache, position), cache, position)[0].view(len(qkv), qkv.shape[1] // 3)
 
@@ -76,11 +78,26 @@ def _(qkv: Tensor, rope: Tensor, cache: Tensor, position: Tensor) -> Tensor:
     return qkv.new_empty((qkv.shape[0], qkv.shape[1] // 3))
 
 
+def _in_the_middle(
+    work: Any, x: Tensor, rope: Tensor, cache: Tensor, position: Position, *rest: Any
+) -> tuple[Tensor, ...]:
+    """What a step gives, and the keys and values that it writes."""
+    middle = cache.shape[3] // 2
+    y = work(x, rope, cache, position.new_full((), middle) if isinstance(position, Tensor) else middle, *rest)
+    return y, cache[:, :, :, middle]
+
+
+@op("cached_attention", "RW lPT KRHlD *", trial=_in_the_middle)
+def _attention(qkv: Tensor, rope: Tensor, cache: Tensor, position: Position) -> Ways:
+    def fused(qkv: Tensor, rope: Tensor, cache: Tensor, position: Position) -> Tensor:
+        return _cached_attention(qkv, rope, cache, _on_device(position, qkv))
+
+    return on_triton(cached_attention_ref, fused, _obstacle(qkv, cache, head_dim=cache.shape[4]))
+
+
 def cached_attention(qkv: Tensor, rope: Tensor, cache: Tensor, position: Position) -> Tensor:
     """Turns Q and K of a packed (rows, 3 width), writes K and V to the cache, and attends over all up to `position`."""
-    if _on_triton("cached_attention", qkv, cache, head_dim=cache.shape[4]):
-        return _cached_attention(qkv, rope, cache, _on_device(position, qkv))
-    return cached_attention_ref(qkv, rope, cache, position)
+    return (_attention if _may_fuse(qkv) else cached_attention_ref)(qkv, rope, cache, position)
 
 
 def decode_layer_ref_(x: Tensor, w: LayerWeights, rope: Tensor, cache: Tensor, position: Position, eps: float) -> None:
@@ -91,12 +108,37 @@ def decode_layer_ref_(x: Tensor, w: LayerWeights, rope: Tensor, cache: Tensor, p
     x.addmm_(F.silu(F.linear(normed, w.w1), inplace=True).mul_(F.linear(normed, w.w3)), w.w2.T)
 
 
-@torch.library.custom_op("colofast::decode_layer_", mutates_args=["x", "cache"])
+@kernel_op("decode_layer_", mutates=["x", "cache"])
 def _fused_layer_(
-    x: Tensor, weights: Sequence[Tensor], rope: Tensor, cache: Tensor, position: Tensor, eps: float, route: int,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    rope: Tensor,
+    cache: Tensor,
+    position: Tensor,
+    eps: float,
+    route: int,
     overlap: bool,
-) -> None:  # fmt: skip
+) -> None:
     layer_fwd(Plan(Route(route), overlap), x, weights, rope, cache, position, eps)
+
+
+def _plain_layer(x: Tensor, rope: Tensor, cache: Tensor, position: Position, eps: float, _: bool, *w: Tensor) -> Tensor:
+    decode_layer_ref_(x, LayerWeights(*w), rope, cache, position, eps)
+    return x
+
+
+def _fused_layer(
+    x: Tensor, rope: Tensor, cache: Tensor, position: Position, eps: float, settled: bool, *w: Tensor
+) -> Tensor:
+    if (plan := choose_plan(x, max(w[-1].shape), settled)).route == Route.CUBLAS:
+        return _plain_layer(x, rope, cache, position, eps, settled, *w)
+    _fused_layer_(x, list(w), rope, cache, _on_device(position, x), eps, int(plan.route), plan.overlap)
+    return x
+
+
+@op("decode_layer_", "RW lPT KRHlD * _ _ OI", trial=_in_the_middle)
+def _layer(x: Tensor, rope: Tensor, cache: Tensor, position: Position, eps: float, settled: bool, *w: Tensor) -> Ways:
+    return on_triton(_plain_layer, _fused_layer, _obstacle(x, cache, *w, head_dim=cache.shape[4]))
 
 
 def decode_layer_(
@@ -107,18 +149,14 @@ def decode_layer_(
     `settled` promises that an ordinary kernel has run since the weights were last written. A kernel may then load its
     weights before the previous one has finished.
     """
-    on_triton = _on_triton("decode_layer_", x, cache, *weights, head_dim=cache.shape[4])
-    if on_triton and (plan := choose_plan(x, max(weights.w2.shape), settled)).route != Route.CUBLAS:
-        _fused_layer_(x, list(weights), rope, cache, _on_device(position, x), eps, int(plan.route), plan.overlap)
-    else:
-        decode_layer_ref_(x, weights, rope, cache, position, eps)
+    (_layer if _may_fuse(x) else _plain_layer)(x, rope, cache, position, eps, settled, *weights)
 
 
-def decode_logits_ref(x: Tensor, norm: Tensor, weight: Tensor, eps: float) -> Tensor:
+def decode_logits_ref(x: Tensor, norm: Tensor, weight: Tensor, eps: float, settled: bool = False) -> Tensor:
     return F.linear(F.rms_norm(x, x.shape[1:], norm, eps), weight).to(torch.promote_types(x.dtype, torch.float32))
 
 
-@torch.library.custom_op("colofast::decode_logits", mutates_args=())
+@kernel_op("decode_logits")
 def _fused_logits(x: Tensor, norm: Tensor, weight: Tensor, eps: float, route: int, overlap: bool) -> Tensor:
     return logits_fwd(Plan(Route(route), overlap), x, norm, weight, eps)
 
@@ -128,9 +166,17 @@ def _(x: Tensor, norm: Tensor, weight: Tensor, *rest: object) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
 
 
+def _logits_by_route(x: Tensor, norm: Tensor, weight: Tensor, eps: float, settled: bool) -> Tensor:
+    if (plan := choose_plan(x, x.shape[1], settled)).route == Route.CUBLAS:
+        return decode_logits_ref(x, norm, weight, eps)
+    return _fused_logits(x, norm, weight, eps, int(plan.route), plan.overlap)
+
+
+@op("decode_logits", "RW W VW")
+def _logits(x: Tensor, norm: Tensor, weight: Tensor, eps: float, settled: bool) -> Ways:
+    return on_triton(decode_logits_ref, _logits_by_route, _obstacle(x, norm, weight))
+
+
 def decode_logits(x: Tensor, norm: Tensor, weight: Tensor, eps: float, settled: bool = False) -> Tensor:
     """The last RMSNorm and the output matrix, in fp32."""
-    on_triton = _on_triton("decode_logits", x, norm, weight)
-    if on_triton and (plan := choose_plan(x, x.shape[1], settled)).route != Route.CUBLAS:
-        return _fused_logits(x, norm, weight, eps, int(plan.route), plan.overlap)
-    return decode_logits_ref(x, norm, weight, eps)
+    return (_logits if _may_fuse(x) else decode_logits_ref)(x, norm, weight, eps, settled)

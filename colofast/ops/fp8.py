@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, capability, check_alike, choose, current_backend, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, capability, check_alike, current_backend
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.fp8 import to_fp8_fwd
@@ -47,7 +49,7 @@ def to_fp8_ref(x: Tensor, gelu: bool = False) -> Fp8Rows:
     return Fp8Rows((x * (largest / peak)).to(FP8, memory_format=torch.contiguous_format), peak / largest)
 
 
-@torch.library.custom_op("colofast::to_fp8", mutates_args=())
+@kernel_op("to_fp8")
 def _to_fp8(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     return to_fp8_fwd(x if x.stride(1) == 1 else x.contiguous(), gelu)
 
@@ -57,18 +59,32 @@ def _(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=FP8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
 
 
-def to_fp8(x: Tensor, *, gelu: bool = False) -> Fp8Rows:
-    """(..., width), or its tanh GELU, with each row scaled so that its largest magnitude is e4m3's largest."""
+def _fused(x: Tensor, gelu: bool) -> Fp8Rows:
+    values, scales = _to_fp8(x.reshape(-1, x.shape[-1]), gelu)
+    return Fp8Rows(values.view(x.shape), scales.view(*x.shape[:-1], 1))
+
+
+@op("to_fp8", "*W")
+def _apply(x: Tensor, gelu: bool) -> Ways:
     if x.ndim == 0 or x.shape[-1] == 0 or not x.is_floating_point():
         raise ValueError(f"x must be floating point and shaped (..., width), and got {x.dtype} {tuple(x.shape)}")
-    x, width = x.detach(), x.shape[-1]
-    obstacle = triton_obstacle(x) or hardware_obstacle(x.device)
-    if width > MAX_WIDTH:
-        obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    if choose("to_fp8", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "torch":
-        return to_fp8_ref(x, gelu)
-    values, scales = _to_fp8(x.reshape(-1, width), gelu)
-    return Fp8Rows(values.view(x.shape), scales.view(*x.shape[:-1], 1))
+    return on_triton(to_fp8_ref, _fused, beyond(MAX_WIDTH, x.shape[-1], "widths") or hardware_obstacle(x.device))
+
+
+def to_fp8(x: Tensor, *, gelu: bool = False) -> Fp8Rows:
+    """Rounds to e4m3, with each row scaled so that its largest magnitude is e4m3's largest.
+
+    Args:
+        x: (..., width).
+        gelu: Whether to take the tanh GELU first.
+
+    Returns:
+        `values`, shaped like `x`, and fp32 `scales` (..., 1).
+
+    Example:
+        >>> rows = ops.to_fp8(torch.randn(4, 16))
+    """
+    return _apply(x.detach(), gelu)
 
 
 def fp8_linear_ref(x: Fp8Rows, weight: Fp8Rows, bias: Tensor) -> Tensor:
@@ -79,16 +95,27 @@ def fp8_linear_ref(x: Fp8Rows, weight: Fp8Rows, bias: Tensor) -> Tensor:
 def fp8_linear_scaled_mm(x: Fp8Rows, weight: Fp8Rows, bias: Tensor) -> Tensor:
     # Without fast accumulation, torch's kernel for scales by row is much slower (pytorch/ao#1325).
     out = torch._scaled_mm(
-        x.values.reshape(-1, x.values.shape[-1]), weight.values.T, x.scales.reshape(-1, 1), weight.scales.view(1, -1),
-        bias, out_dtype=bias.dtype, use_fast_accum=True,
-    )  # fmt: skip
+        x.values.reshape(-1, x.values.shape[-1]),
+        weight.values.T,
+        x.scales.reshape(-1, 1),
+        weight.scales.view(1, -1),
+        bias,
+        out_dtype=bias.dtype,
+        use_fast_accum=True,
+    )
     return out.view(*x.values.shape[:-1], len(bias))
 
 
 def fp8_linear(x: Fp8Rows, weight: Fp8Rows, bias: Tensor) -> Tensor:
-    """`linear` of x (..., in) and weight (out, in), both from `to_fp8`, in the dtype of `bias`.
+    """A linear layer on fp8 tensor cores. A CPU multiplies the same rounded values in fp32, which saves no time.
 
-    A CPU multiplies the same rounded values in fp32, which shows the error and saves no time.
+    Args:
+        x: `to_fp8` of (..., in).
+        weight: `to_fp8` of (out, in). Both widths are multiples of 16.
+        bias: (out,). The result has its dtype.
+
+    Example:
+        >>> y = ops.fp8_linear(ops.to_fp8(torch.randn(4, 16)), ops.to_fp8(torch.randn(32, 16)), torch.zeros(32))
     """
     if weight.values.shape != (*bias.shape, x.values.shape[-1]) or bias.ndim != 1:
         found = ", ".join(str(tuple(tensor.shape)) for tensor in (x.values, weight.values, bias))

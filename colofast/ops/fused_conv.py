@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import group_norm_silu_native, native
-from colofast.ops.backend import check_alike, choose, current_backend, dense, dense_rows, is_training
+from colofast.ops.backend import check_alike, dense, dense_rows, is_training
+from colofast.ops.dispatch import Way, Ways, op
 from colofast.ops.group_norm_silu import check_norm, group_norm_silu
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
-from colofast.ops.plans import Plan, planned
 
 Norm = tuple[int, Tensor, Tensor, float]
 """A GroupNorm, as `F.group_norm` takes it: the number of groups, weight, bias and eps."""
@@ -194,9 +194,9 @@ def _torch_is_faster(x: Tensor, weight: Tensor, is_bare: bool, *others: Tensor |
     """By measurements with AVX2. `is_bare` says that there is no norm, residual or upsampling to fuse."""
     (samples, channels, height, width), (outputs, _, rows, columns) = x.shape, weight.shape
     layouts = (channels * rows * columns, rows * columns, columns, 1), _channels_last_strides(weight.shape)
-    if current_backend() == "native" or weight.stride() not in layouts:  # torch's backward pass fails on some others
+    if weight.stride() not in layouts:  # torch's backward pass fails on some others
         return False
-    if native.is_too_small(x.numel() * outputs * rows * columns, MIN_PRODUCTS_TO_TRAIN, x, weight, *others):
+    if not native.is_worthwhile(x.numel() * outputs * rows * columns, MIN_PRODUCTS_TO_TRAIN, x, weight, *others):
         return True
     is_channels_last = x.is_contiguous(memory_format=torch.channels_last)
     if samples == 1 and height * width <= 36 and weight.numel() >= 2**16:  # transforming the weights is all the work
@@ -208,7 +208,11 @@ def _torch_is_faster(x: Tensor, weight: Tensor, is_bare: bool, *others: Tensor |
     return channels <= 4 and outputs <= (16 if is_training(x, weight) else 128)  # most lanes would be empty
 
 
-@planned
+def _fused(*arguments: Any) -> Tensor:
+    return _forward(*arguments)[0]
+
+
+@op("fused_conv")
 def _apply(
     x: Tensor,
     weight: Tensor,
@@ -219,7 +223,7 @@ def _apply(
     groups: int,
     eps: float,
     upsample: bool,
-) -> Plan:
+) -> Ways:
     shape, taps = x.shape, weight.shape
     if len(shape) != 4 or 0 in shape[1:] or not x.is_floating_point():
         raise ValueError(f"x must be floating point and (N, C, H, W) with pixels, and got {x.dtype} {tuple(shape)}")
@@ -235,13 +239,11 @@ def _apply(
     check_alike("device", x=x, weight=weight, bias=bias, residual=residual)
     if norm_weight is not None and norm_bias is not None:
         check_norm(x, groups, norm_weight, norm_bias, eps)
-
-    tensors = x, weight, bias, norm_weight, norm_bias, residual
-    chosen = choose("fused_conv", {"native": native.obstacle(*tensors)}, "native")
+    if not shape[0]:
+        return Ways(fused_conv_ref)
     is_bare = norm_weight is None and residual is None and not upsample
-    if chosen == "torch" or not shape[0] or _torch_is_faster(x, weight, is_bare, *tensors[2:]):
-        return "torch", fused_conv_ref
-    return chosen, lambda *arguments: _forward(*arguments)[0]
+    wins = native.is_preferred(x) and not _torch_is_faster(x, weight, is_bare, bias, norm_weight, norm_bias, residual)
+    return Ways(fused_conv_ref, {"native": Way(_fused, wins=wins)}, weight.numel())
 
 
 def fused_conv(
@@ -267,6 +269,7 @@ def fused_conv(
         (N, K, H, W), or (N, K, 2H, 2W), channels-last.
 
     Example:
+        >>> x, conv, gn = torch.randn(1, 64, 8, 8), torch.nn.Conv2d(64, 64, 3), torch.nn.GroupNorm(32, 64)
         >>> y = ops.fused_conv(x, conv.weight, conv.bias, norm=(32, gn.weight, gn.bias, gn.eps), residual=x)
     """
     if upsample not in (False, True):

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import native
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_mlp, in_compute_dtype, is_training
+from colofast.ops.dispatch import Ways, on_triton, op
 from colofast.ops.gelu_mlp import gelu_of_fresh
+from colofast.ops.kernel_op import kernel_op
 from colofast.ops.linear import linear
 
 if HAS_TRITON:
@@ -30,7 +32,7 @@ def _in_blocks(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Ten
     return torch.cat([geglu_mlp_ref(block, w1, b1, w2, b2) for block in blocks]).view(*x.shape[:-1], len(w2))
 
 
-@torch.library.custom_op("colofast::linear_geglu", mutates_args=())
+@kernel_op("linear_geglu")
 def _linear_geglu(x: Tensor, w1: Tensor, b1: Tensor) -> Tensor:
     return geglu_linear_fwd(x.contiguous(), w1.contiguous(), b1.contiguous())
 
@@ -40,7 +42,7 @@ def _(x: Tensor, w1: Tensor, b1: Tensor) -> Tensor:
     return x.new_empty((x.shape[0], w1.shape[0] // 2))
 
 
-@torch.library.custom_op("colofast::geglu_linear", mutates_args=())
+@kernel_op("geglu_linear")
 def _geglu_linear(hidden: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
     # `hidden` already holds b1. It is an input so that its gradient can come from the kernel that has dhidden on chip.
     return F.linear(geglu_fwd(hidden.contiguous()), w2, b2)
@@ -51,7 +53,7 @@ def _(hidden: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
     return hidden.new_empty((hidden.shape[0], w2.shape[0]))
 
 
-@torch.library.custom_op("colofast::geglu_linear_backward", mutates_args=())
+@kernel_op("geglu_linear_backward")
 def _backward(dout: Tensor, hidden: Tensor, w2: Tensor, trains: bool) -> list[Tensor]:
     grad = (dout @ w2).to(hidden.dtype)  # a backward pass under autocast would otherwise change the dtype
     return geglu_bwd(hidden.contiguous(), grad, trains)
@@ -76,29 +78,42 @@ _geglu_linear.register_autograd(
 )
 
 
-def geglu_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    """`linear(value * gelu(gate), w2, b2)`, where value and gate are the halves of `linear(x, w1, b1)`.
-
-    x is (..., in), w1 (2 * hidden, in) and w2 (out, hidden); the GELU is the exact one. Without gradients a narrow
-    layer never writes its halves to memory. With them only the halves are kept, and backward makes the rest again.
-    """
-    fits = w1.ndim == w2.ndim == 2 and x.shape[-1:] == w1.shape[1:] and b2.shape == w2.shape[:1]
-    if not (fits and b1.shape == w1.shape[:1] == (2 * w2.shape[1],) and w1.numel()):
-        found = ", ".join(str(tuple(tensor.shape)) for tensor in (x, w1, b1, w2, b2))
-        raise ValueError(
-            f"geglu_mlp takes (..., in), (2 * hidden, in), (2 * hidden,), (out, hidden), (out,), and got {found}"
-        )
-    x, w1, b1, w2, b2 = (tensor.to(compute_dtype(tensor)) for tensor in (x, w1, b1, w2, b2))
-    for attribute in "dtype", "device":
-        check_alike(attribute, x=x, w1=w1, b1=b1, w2=w2, b2=b2)
-    if choose("geglu_mlp", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
-        in_blocks = native.is_preferred(x) and not torch.is_grad_enabled()
-        in_blocks = in_blocks and x.numel() * w2.shape[1] > BLOCK_VALUES * x.shape[-1]
-        return (_in_blocks if in_blocks else geglu_mlp_ref)(x, w1, b1, w2, b2)
-
+def _fused(*tensors: Tensor) -> Tensor:
+    x, w1, b1, w2, b2 = in_compute_dtype(*tensors)
     rows = x.reshape(-1, x.shape[-1])
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, w1, b1, w2, b2)):
+    if is_training(*tensors):
         out = _geglu_linear(F.linear(rows, w1, b1.detach()), b1, w2, b2)
     else:
         out = F.linear(_linear_geglu(rows, w1, b1), w2, b2)
     return out.view(*x.shape[:-1], w2.shape[0])
+
+
+@op("geglu_mlp", "+I HI H OH O")
+def _apply(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Ways:
+    fits = w1.ndim == w2.ndim == 2 and x.shape[-1:] == w1.shape[1:] and b2.shape == w2.shape[:1]
+    fits = fits and b1.shape == w1.shape[:1] == (2 * w2.shape[1],) and w1.numel() > 0
+    layout = "(..., in), (2 * hidden, in), (2 * hidden,), (out, hidden), (out,)"
+    check_mlp("geglu_mlp", layout, fits, x=x, w1=w1, b1=b1, w2=w2, b2=b2)
+    in_blocks = native.is_preferred(x) and not torch.is_grad_enabled()
+    in_blocks = in_blocks and x.numel() * w2.shape[1] > BLOCK_VALUES * x.shape[-1]
+    return on_triton(_in_blocks if in_blocks else geglu_mlp_ref, _fused)
+
+
+def geglu_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    """`linear(value * gelu(gate), w2, b2)` with the exact GELU; value and gate are the halves of `linear(x, w1, b1)`.
+
+    Without gradients a narrow layer never writes its halves to memory. With them only the halves are kept, and the
+    backward pass makes the rest again.
+
+    Args:
+        x: (..., in).
+        w1: (2 * hidden, in).
+        b1: (2 * hidden,).
+        w2: (out, hidden).
+        b2: (out,).
+
+    Example:
+        >>> first, second = torch.nn.Linear(16, 64), torch.nn.Linear(32, 16)
+        >>> y = ops.geglu_mlp(torch.randn(4, 16), first.weight, first.bias, second.weight, second.bias)
+    """
+    return _apply(x, w1, b1, w2, b2)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import group_norm_silu_native, native
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, cast, check_alike
+from colofast.ops.dispatch import Way, Ways, beyond, op
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
-from colofast.ops.plans import Plan, planned
 from colofast.ops.residual_add import check_activations
 
 KERNELS: dict[str, Any] = {"native": group_norm_silu_native}
@@ -26,12 +26,18 @@ MIN_VALUES_TO_TRAIN = 2**15
 
 
 def group_norm_silu_ref(
-    x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
-    groups: int, eps: float, silu: bool,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> tuple[Tensor, Tensor | None]:
     """(y, total) for (N, S, C) activations.
 
-    Not `F.group_norm`: on a CPU its channels-last kernel takes the variance as E[x²] - E[x]², and on a GPU it has none.
+    Not `F.group_norm`: on a CPU its channels-last kernel takes the variance as E[x²] - E[x]².
     """
     total = None
     input_bias = None if input_bias is None else input_bias.unsqueeze(-2)
@@ -63,9 +69,16 @@ def _dense(backend: str, x: Tensor | None) -> Any:
 
 @kernel_op("group_norm_silu")
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
-    groups: int, eps: float, silu: bool, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+    backend: str,
+) -> list[Tensor]:
     tensors = (_dense(backend, tensor) for tensor in (x, weight, bias, input_bias, residual))
     return KERNELS[backend].group_norm_silu_fwd(*tensors, groups, eps, silu)
 
@@ -78,18 +91,34 @@ def _(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residu
 
 @kernel_op("group_norm_silu_backward")
 def _backward(
-    dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
-    groups: int, silu: bool, sum_dx: bool, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    dy: Tensor,
+    dtotal: Tensor | None,
+    x: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    silu: bool,
+    sum_dx: bool,
+    backend: str,
+) -> list[Tensor]:
     tensors = (_dense(backend, tensor) for tensor in (dy, dtotal, x, stats.contiguous(), weight, bias))
     return KERNELS[backend].group_norm_silu_bwd(*tensors, groups, silu, sum_dx)
 
 
 @_backward.register_fake
 def _(
-    dy: Tensor, dtotal: Tensor | None, x: Tensor, stats: Tensor, weight: Tensor, bias: Tensor,
-    groups: int, silu: bool, sum_dx: bool, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    dy: Tensor,
+    dtotal: Tensor | None,
+    x: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    silu: bool,
+    sum_dx: bool,
+    backend: str,
+) -> list[Tensor]:
     dx, daffine = x.new_empty(x.shape), stats.new_empty(stats.shape[1:])
     return [dx, daffine, stats.new_empty(x.shape[::2])] if sum_dx else [dx, daffine]
 
@@ -176,15 +205,24 @@ def _in_few_steps(
     eps: float,
     silu: bool,
 ) -> Any:
-    """For small images, where each step of autograd counts. In NCHW, torch's own kernel has a stable variance."""
+    """For a GPU, and for small images on a CPU, where each step of autograd counts.
+
+    Torch's own kernel wants the channels first, and has a stable variance there.
+    """
     x = x if residual is None else x + residual
-    x = x if input_bias is None else x + input_bias.view(*input_bias.shape, 1, 1)
-    y = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
-    y = (F.silu(y) if silu else y).contiguous(memory_format=torch.channels_last)
-    return y if residual is None else (x.contiguous(memory_format=torch.channels_last), y)
+    x = x if input_bias is None else cast(x + input_bias.view(*input_bias.shape, *[1] * (x.ndim - 2)), x.dtype)
+    y = torch.group_norm(x.contiguous(), groups, cast(weight, x.dtype), cast(bias, x.dtype), eps)
+    y = _channels_last(cast(F.silu(y, inplace=not y.requires_grad) if silu else y, x.dtype))
+    return y if residual is None else (_channels_last(x), y)
 
 
-@planned
+def _channels_last(x: Tensor) -> Tensor:
+    if x.ndim == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@op("group_norm_silu", "nC* C C +C nC*")
 def _apply(
     x: Tensor,
     weight: Tensor,
@@ -194,49 +232,78 @@ def _apply(
     groups: int,
     eps: float,
     silu: bool,
-) -> Plan:
+) -> Ways:
     check_norm(x, groups, weight, bias, eps)
     per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
     check_activations(x, residual, input_bias=None if per_sample else input_bias)
     check_alike("device", x=x, input_bias=input_bias)
 
-    channels, tensors, obstacle = x.shape[1], (x, weight, bias, input_bias, residual), triton_obstacle(x)
-    if channels > MAX_CHANNELS or channels // groups > MAX_GROUP_WIDTH:
-        obstacle = (
-            f"it takes up to {MAX_CHANNELS} channels and {MAX_GROUP_WIDTH} in a group, "
-            f"not {channels} and {channels // groups}"
-        )
-    obstacles = {"triton": obstacle, "native": native.obstacle(*tensors)}
-    chosen = choose("group_norm_silu", obstacles, "triton" if x.is_cuda else "native")
-    if chosen == "native" and x.shape[0] == 0:
-        chosen = "torch"
-    if chosen == "native" and x.ndim == 4 and native.is_too_small(x.numel(), MIN_VALUES_TO_TRAIN, *tensors):
-        return "torch", _in_few_steps
-    return chosen, partial(_on_rows, chosen)
+    obstacle = beyond(MAX_CHANNELS, x.shape[1], "channels") or beyond(
+        MAX_GROUP_WIDTH, x.shape[1] // groups, "a group's channels"
+    )
+    backends = {"triton": Way(partial(_on_rows, "triton"), obstacle)}
+    wins = x.is_cpu and native.is_worthwhile(x.numel(), MIN_VALUES_TO_TRAIN, x, weight, bias, input_bias, residual)
+    if x.shape[0]:
+        backends["native"] = Way(partial(_on_rows, "native"), wins=wins, otherwise=_in_few_steps)
+    return Ways(_in_few_steps if x.is_cuda else partial(_on_rows, "torch"), backends, x.shape[1])
 
 
 @overload
 def group_norm_silu(
-    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = ..., *,
-    input_bias: Tensor | None = ..., residual: None = ..., silu: bool = ...,
-) -> Tensor: ...  # fmt: skip
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float = ...,
+    *,
+    input_bias: Tensor | None = ...,
+    residual: None = ...,
+    silu: bool = ...,
+) -> Tensor: ...
 
 
 @overload
 def group_norm_silu(
-    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = ..., *,
-    input_bias: Tensor | None = ..., residual: Tensor, silu: bool = ...,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float = ...,
+    *,
+    input_bias: Tensor | None = ...,
+    residual: Tensor,
+    silu: bool = ...,
+) -> tuple[Tensor, Tensor]: ...
 
 
 def group_norm_silu(
-    x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5, *,
-    input_bias: Tensor | None = None, residual: Tensor | None = None, silu: bool = True,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
-    """`SiLU(GroupNorm(total))`, where `total = x + input_bias + residual`. With a residual, returns `(total, y)`.
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float = 1e-5,
+    *,
+    input_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`SiLU(GroupNorm(total))`, where `total = x + input_bias + residual`.
 
-    `x` and `residual` are (N, C, ...), best channels-last; the rest are (C,), in any floating dtype. `input_bias` is
-    the bias of the convolution that made `x`, and costs no pass here. It may also be (N, C), as a UNet's time
-    embedding is. Results are channels-last, in the dtype of `x`.
+    Args:
+        x: (N, C, ...), best channels-last.
+        num_groups: Divides C.
+        weight: (C,). This and the two biases may have any floating dtype.
+        bias: (C,).
+        eps: The norm's.
+        input_bias: The bias of the convolution that made `x`, which costs no pass here. It is (C,), or (N, C) as a
+            UNet's time embedding is.
+        residual: Like `x`.
+        silu: False leaves the SiLU out.
+
+    Returns:
+        `y`, or with a residual `(total, y)`, channels-last and in the dtype of `x`.
+
+    Example:
+        >>> y = ops.group_norm_silu(torch.randn(2, 64, 8, 8), 32, torch.ones(64), torch.zeros(64))
     """
     return _apply(x, weight, bias, input_bias, residual, num_groups, eps, silu)

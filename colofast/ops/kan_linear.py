@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops import kan_linear_native, native
+from colofast.ops import kan_linear_native
 from colofast.ops.b_splines import b_splines, uniform_knots
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, is_training
+from colofast.ops.dispatch import Way, Ways, op
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 MAX_ROWS = 2**31 - 2**16  # offsets are 64-bit, but row numbers, with a tile to spare, are not
@@ -32,24 +33,44 @@ def kan_linear_ref(
 
 @kernel_op("kan_linear")
 def _forward(
-    x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype,
+    x: Tensor,
+    base: Tensor,
+    spline: Tensor,
+    scaler: Tensor | None,
+    grid: Tensor,
+    order: int,
+    dtype: torch.dtype,
     backend: str,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return KERNELS[backend].kan_linear_fwd(x, base, spline, scaler, grid, order, dtype)
 
 
 @_forward.register_fake
 def _(
-    x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, dtype: torch.dtype,
+    x: Tensor,
+    base: Tensor,
+    spline: Tensor,
+    scaler: Tensor | None,
+    grid: Tensor,
+    order: int,
+    dtype: torch.dtype,
     backend: str,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return x.new_empty((x.shape[0], base.shape[0]), dtype=dtype)
 
 
 def _empty_gradients(
-    dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, backend: str,
-    for_x: bool, for_weights: bool,
-) -> Any:  # fmt: skip
+    dy: Tensor,
+    x: Tensor,
+    base: Tensor,
+    spline: Tensor,
+    scaler: Tensor | None,
+    grid: Tensor,
+    order: int,
+    backend: str,
+    for_x: bool,
+    for_weights: bool,
+) -> Any:
     """Room for the gradients of x, base, spline and scaler; those that are not wanted have no elements."""
     wanted = [x if for_x else None, *((base, spline, scaler) if for_weights else [None] * 3)]
     return tuple(x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
@@ -57,9 +78,17 @@ def _empty_gradients(
 
 @kernel_op("kan_linear_backward")
 def _backward(
-    dy: Tensor, x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int, backend: str,
-    for_x: bool, for_weights: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    dy: Tensor,
+    x: Tensor,
+    base: Tensor,
+    spline: Tensor,
+    scaler: Tensor | None,
+    grid: Tensor,
+    order: int,
+    backend: str,
+    for_x: bool,
+    for_weights: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     gradients = _empty_gradients(dy, x, base, spline, scaler, grid, order, backend, for_x, for_weights)
     KERNELS[backend].kan_linear_bwd(dy, x, base, spline, scaler, grid, order, gradients)
     return gradients
@@ -127,9 +156,30 @@ def _kernel_obstacle(x: Tensor, grid: Tensor, order: int) -> str | None:
         return f"it takes spline orders 1 to 3, not {order}"
     if x.numel() > MAX_ROWS * x.shape[-1]:
         return f"it takes up to {MAX_ROWS} rows, and x is {tuple(x.shape)}"
-    if grid.requires_grad and torch.is_grad_enabled():
-        return "it gives no gradient for the knots"
-    return native.transform_obstacle()
+    return "it gives no gradient for the knots" if is_training(grid) else None
+
+
+def _fused(backend: str, x: Tensor, base: Tensor, spline: Tensor, scaler: Any, grid: Tensor, order: int) -> Tensor:
+    if x.ndim == 2:  # two reshapes would be a tenth of a one-row call
+        return _forward(x, base, spline, scaler, grid, order, compute_dtype(x), backend)
+    return _fused(backend, x.reshape(-1, x.shape[-1]), base, spline, scaler, grid, order).view(*x.shape[:-1], len(base))
+
+
+def _on_even_knots(work: Any, x: Tensor, base: Tensor, spline: Tensor, scaler: Any, grid: Tensor, order: int) -> Tensor:
+    knots = torch.linspace(-2.2, 2.2, grid.shape[1], device=grid.device).to(grid.dtype)
+    return work(x, base, spline, scaler, knots.expand(grid.shape), order)
+
+
+@op("kan_linear", "+I OI OIK OI IK", trial=_on_even_knots)
+def _apply(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, order: int) -> Ways:
+    _check(x, base, spline, scaler, grid, order)
+    obstacle = _kernel_obstacle(x, grid, order)
+    for_cpu = obstacle or kan_linear_native.native_obstacle(x, spline.shape[2])
+    backends = {
+        "triton": Way(partial(_fused, "triton"), obstacle),
+        "native": Way(partial(_fused, "native"), for_cpu, casts=True),
+    }
+    return Ways(kan_linear_ref, backends if x.numel() and len(base) else {}, spline.numel())
 
 
 def kan_linear(
@@ -144,26 +194,22 @@ def kan_linear(
 ) -> Tensor:
     """`y[o] = Σ_i base_weight[o, i] SiLU(x[i]) + Σ_i spline_scaler[o, i] Σ_k spline_weight[o, i, k] B_k(x[i])`.
 
-    `x` is (..., in), `base_weight` and `spline_scaler` are (out, in), and `spline_weight` is (out, in, G + order).
-    The B-splines lie on G even intervals over `grid_range`, continued by `spline_order` more on each side, unless
-    `grid` (in, G + 2 order + 1) gives each input's knots, in ascending order.
+    Args:
+        x: (..., in).
+        base_weight: (out, in).
+        spline_weight: (out, in, G + order).
+        spline_scaler: (out, in).
+        grid_range: The B-splines lie on G even intervals over it, continued by `spline_order` more on each side.
+        spline_order: The kernels serve 1 to 3, and the reference any.
+        grid: Each input's knots in ascending order, (in, G + 2 order + 1), in place of `grid_range`.
+
+    Example:
+        >>> ops.kan_linear(torch.randn(4, 16), torch.randn(32, 16), torch.randn(32, 16, 8)).shape
+        torch.Size([4, 32])
     """
-    _check(x, base_weight, spline_weight, spline_scaler, grid, spline_order)
-    outputs, inputs, bases = spline_weight.shape
     if grid is None:
+        _check(x, base_weight, spline_weight, spline_scaler, None, spline_order)
+        _, inputs, bases = spline_weight.shape
         knots = uniform_knots(bases - spline_order, spline_order, grid_range, dtype=x.dtype, device=x.device)
         grid = knots.expand(inputs, -1)
-
-    obstacle = _kernel_obstacle(x, grid, spline_order)
-    dtype = compute_dtype(x)
-    obstacles = {
-        "triton": obstacle or triton_obstacle(x if dtype == x.dtype else x.new_empty(0, dtype=dtype)),
-        "native": obstacle or kan_linear_native.native_obstacle(x, bases),
-    }
-    backend = choose("kan_linear", obstacles, "triton" if x.is_cuda else "native")
-    if backend == "torch" or x.numel() == 0 or outputs == 0:
-        return kan_linear_ref(x, base_weight, spline_weight, spline_scaler, grid, spline_order)
-    if x.ndim == 2:  # two reshapes would be a tenth of a one-row call
-        return _forward(x, base_weight, spline_weight, spline_scaler, grid, spline_order, dtype, backend)
-    y = _forward(x.reshape(-1, inputs), base_weight, spline_weight, spline_scaler, grid, spline_order, dtype, backend)
-    return y.view(*x.shape[:-1], outputs)
+    return _apply(x, base_weight, spline_weight, spline_scaler, grid, spline_order)

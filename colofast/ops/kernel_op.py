@@ -12,15 +12,18 @@ from colofast.ops.backend import PLAIN_TENSORS
 class KernelOp:
     """`torch.library.custom_op`, which an eager call goes round: the dispatcher costs more than a small kernel does.
 
-    Arguments are positional, and the first is a tensor. The result is a tensor or a list of them.
+    Arguments are positional, and the first is a tensor. The result is a tensor, or a list or tuple of them.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._function = self._differentiable = function
-        self._operator = torch.library.custom_op(f"colofast::{name}", function, mutates_args=())
+    def __init__(self, name: str, function: Callable[..., Any], mutates: Sequence[str]) -> None:
+        self._function = function
+        self._operator = torch.library.custom_op(f"colofast::{name}", function, mutates_args=mutates)
+        self._differentiable: Callable[..., Any] = self._operator  # which refuses a backward pass that it lacks
         self.register_fake = self._operator.register_fake
 
-    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+    def register_autograd(
+        self, backward: Callable[..., Any], setup_context: Callable[..., None] = lambda *_, **__: None
+    ) -> None:
         self._operator.register_autograd(backward, setup_context=setup_context)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -30,7 +33,7 @@ class KernelOp:
             return tuple(result) if ctx.gives_list else result
 
         def gradients(ctx: Any, *grads: Tensor) -> Any:
-            return backward(ctx, list(grads) if ctx.gives_list else grads[0])
+            return backward(ctx, list(grads)) if ctx.gives_list else backward(ctx, *grads)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
         function: Any = type(self._operator._name, (torch.autograd.Function,), methods)
@@ -49,13 +52,16 @@ class KernelOp:
         return self._function(*arguments)
 
 
-def kernel_op(name: str) -> Callable[[Callable[..., Any]], KernelOp]:
-    return lambda function: KernelOp(name, function)
+def kernel_op(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], KernelOp]:
+    return lambda function: KernelOp(name, function, mutates)
 
 
 def _any_negated(values: Sequence[Any]) -> bool:
     """A view such as `z.conj().imag` holds its values with the other sign, until the dispatcher resolves it."""
-    return any(x.is_neg() if isinstance(x, Tensor) else isinstance(x, list) and _any_negated(x) for x in values)
+    for x in values:  # noqa: SIM110, a generator takes twice as long
+        if x.is_neg() if type(x) in PLAIN_TENSORS else type(x) is list and _any_negated(x):
+            return True
+    return False
 
 
 def is_intercepted() -> bool:

@@ -32,7 +32,16 @@ def _uses_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear(x, weight, bias)`: x is (..., in), weight (out, in) and bias (out,)."""
+    """`F.linear`, through the C++ kernel on the CPUs and at the sizes where that is faster.
+
+    Args:
+        x: (..., in).
+        weight: (out, in).
+        bias: (out,).
+
+    Example:
+        >>> y = ops.linear(torch.randn(4, 16), torch.randn(32, 16))
+    """
     if not ((native.IS_AMD or current_backend() == "native") and _uses_kernel(x, weight, bias)):
         return F.linear(x, weight, bias)
     pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)

@@ -4,13 +4,16 @@ Each chunk's gradients are taken while its logits are at hand, so nothing is com
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, compute_dtype, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, transform_obstacle
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.linear_cross_entropy import cross_entropy_
@@ -40,7 +43,7 @@ def _cross_entropy_torch_(logits: Tensor, targets: Tensor, gradient: bool) -> Te
     return losses[:, 0]
 
 
-@torch.library.custom_op("colofast::linear_cross_entropy", mutates_args=())
+@kernel_op("linear_cross_entropy")
 def _forward(
     x: Tensor, weight: Tensor, targets: Tensor, fused: bool, needs_x: bool, needs_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -92,11 +95,19 @@ class _MeanLoss(torch.autograd.Function):
         return dx, dweight, None, None, None
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The mean cross-entropy of the logits `x @ weight.T`, in fp32; x is (..., width) and weight (vocab, width).
+def _in_chunks(fused: bool, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    rows = x.to(compute_dtype(x)).reshape(-1, weight.shape[1])
+    return _MeanLoss.apply(rows, weight, targets.reshape(-1), fused, torch.is_grad_enabled())
 
-    `targets` is int64, shaped (...). One outside the vocabulary makes the loss NaN: a check would stall the GPU.
-    """
+
+def _at_once(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    valid = targets.clamp(0, len(weight) - 1)
+    loss = linear_cross_entropy_ref(x.reshape(-1, weight.shape[1]), weight, valid)
+    return loss.masked_fill((valid != targets).any(), torch.nan)
+
+
+@op("linear_cross_entropy", "+W VW +")
+def _apply(x: Tensor, weight: Tensor, targets: Tensor) -> Ways:
     if weight.ndim != 2 or 0 in weight.shape or x.shape != (*targets.shape, weight.shape[1]):
         found = ", ".join(str(tuple(tensor.shape)) for tensor in (x, weight, targets))
         raise ValueError(f"linear_cross_entropy takes (..., width), (vocab, width), (...), and got {found}")
@@ -106,13 +117,22 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
             f"and got {x.dtype}, {weight.dtype} and {targets.dtype}"
         )
     check_alike("device", x=x, weight=weight, targets=targets)
-    x = x.to(compute_dtype(x)).reshape(-1, weight.shape[1])
-    obstacle = triton_obstacle(x)
-    if len(weight) > MAX_VOCAB:
-        obstacle = f"it takes vocabularies up to {MAX_VOCAB}, not {len(weight)}"
-    fused = choose("linear_cross_entropy", {"triton": obstacle}, "triton" if x.is_cuda else "torch") == "triton"
-    if x.is_cpu and not fused and x.dtype == weight.dtype == _wide(x) and len(x) * len(weight) <= CHUNK_LOGITS_CPU:
-        # One chunk saves no memory, and scaling its gradients afterwards would cost a pass over the weight.
-        valid = targets.clamp(0, len(weight) - 1)
-        return linear_cross_entropy_ref(x, weight, valid).masked_fill((valid != targets).any(), torch.nan)
-    return _MeanLoss.apply(x, weight, targets.reshape(-1), fused, torch.is_grad_enabled())
+    # One chunk saves no memory, and scaling its gradients afterwards would cost a pass over the weight.
+    is_small = x.is_cpu and x.dtype == weight.dtype == compute_dtype(x) == _wide(x)
+    is_small = is_small and targets.numel() * len(weight) <= CHUNK_LOGITS_CPU
+    reference = _at_once if is_small or transform_obstacle() else partial(_in_chunks, False)
+    return on_triton(reference, partial(_in_chunks, True), beyond(MAX_VOCAB, len(weight), "vocabularies"))
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of the logits `x @ weight.T`, in fp32. The logits never all exist at once.
+
+    Args:
+        x: (..., width).
+        weight: (vocab, width).
+        targets: int64 (...). One outside the vocabulary makes the loss NaN: a check would stall the GPU.
+
+    Example:
+        >>> loss = ops.linear_cross_entropy(torch.randn(4, 16), torch.randn(50, 16), torch.tensor([3, 1, 4, 1]))
+    """
+    return _apply(x, weight, targets)

@@ -16,16 +16,14 @@ from colofast.ops.backend import (
     broadcasts_to,
     cast,
     check_alike,
-    choose,
     compute_dtype,
     dense,
     dense_rows,
     is_training,
-    triton_obstacle,
 )
+from colofast.ops.dispatch import Way, Ways, beyond, op
 from colofast.ops.fp8 import FP8, Fp8Rows, hardware_obstacle, to_fp8_ref
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
-from colofast.ops.plans import Plan, planned
 
 KERNELS: dict[str, Any] = {"native": modulated_norm_native}
 if HAS_TRITON:
@@ -47,18 +45,34 @@ def modulated_norm_ref(
 
 @kernel_op("modulated_norm")
 def _forward(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
-    code: Tensor | None, code_repeat: int, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    code: Tensor | None,
+    code_repeat: int,
+    backend: str,
+) -> list[Tensor]:
     modulated = dense(x), dense_rows(shift), dense_rows(scale), dense(branch), dense_rows(gate)
     return KERNELS[backend].modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
 
 
 @_forward.register_fake
 def _(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float, dtype: torch.dtype,
-    code: Tensor | None, code_repeat: int, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    code: Tensor | None,
+    code_repeat: int,
+    backend: str,
+) -> list[Tensor]:
     fp8_scales = [x.new_empty((*x.shape[:2], 1), dtype=torch.float32)] if dtype == FP8 else []
     residual = [] if branch is None and code is None else [x.new_empty(x.shape)]
     return [x.new_empty(x.shape, dtype=dtype), *fp8_scales, *residual]
@@ -140,13 +154,19 @@ def _check(
             raise ValueError(f"{name} {tuple(operand.shape)} does not broadcast to x {tuple(x.shape)}")
 
 
-def _as_table(shape: Sequence[int], *operands: Tensor) -> tuple[list[Tensor], int]:
-    """Operands that broadcast to `shape` as matrices, and how many consecutive rows of `shape` share one of theirs."""
+def _table_of(shape: Sequence[int], *operands: Tensor) -> tuple[tuple[int, ...], int, int]:
+    """What operands that broadcast to `shape` vary over, its rows, and how many rows of `shape` share one of those."""
     varying = [len(shape) - m.ndim + axis + 1 for m in operands for axis in range(m.ndim - 1) if m.shape[axis] != 1]
     split = max([0, *varying])
-    kept = (*shape[:split], *[1] * (len(shape) - 1 - split), shape[-1])
-    tables = [m.expand(kept).reshape(math.prod(shape[:split]), shape[-1]) for m in operands]
-    return tables, math.prod(shape[split:-1])
+    return (
+        (*shape[:split], *[1] * (len(shape) - 1 - split), shape[-1]),
+        math.prod(shape[:split]),
+        math.prod(shape[split:-1]),
+    )
+
+
+def _as_matrix(operand: Tensor, kept: tuple[int, ...], rows: int) -> Tensor:
+    return (operand if operand.numel() == rows * kept[-1] else operand.expand(kept)).reshape(rows, kept[-1])
 
 
 def _unfused(
@@ -159,7 +179,7 @@ def _unfused(
     code: Tensor | None,
     fp8: bool,
 ) -> tuple[Tensor, Any]:
-    residual, out = modulated_norm_ref(x, shift, scale, branch, gate, eps)
+    residual, out = modulated_norm_ref(x if code is None else x + code, shift, scale, branch, gate, eps)
     return residual, to_fp8_ref(out) if fp8 else out
 
 
@@ -178,6 +198,7 @@ def _after_adding_code(
 
 def _fused(
     backend: str,
+    table: tuple[tuple[int, ...], int, int],
     x: Tensor,
     shift: Tensor,
     scale: Tensor,
@@ -187,18 +208,21 @@ def _fused(
     code: Tensor | None,
     fp8: bool,
 ) -> tuple[Tensor, Any]:
-    (shift, scale, *gates), rows = _as_table(x.shape, shift, scale, *([] if gate is None else [gate]))
-    grouped, code_repeat = (shift.shape[0], rows, x.shape[-1]), 1
+    kept, groups, rows = table
+    grouped, code_repeat = (groups, rows, kept[-1]), 1
+    shift, scale = _as_matrix(shift, kept, groups), _as_matrix(scale, kept, groups)
+    if branch is not None and gate is not None:
+        branch, gate = branch.reshape(grouped), _as_matrix(gate, kept, groups)
     if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
-        (code,), code_repeat = _as_table(x.shape[-max(code.ndim, 1) :], code)
-    operands = x.reshape(grouped), shift, scale, None if branch is None else branch.reshape(grouped)
+        kept, groups, code_repeat = _table_of(x.shape[-max(code.ndim, 1) :], code)
+        code = _as_matrix(code, kept, groups)
     dtype = FP8 if fp8 else compute_dtype(x)
-    out, *rest = _forward(*operands, gates[0] if gates else None, eps, dtype, code, code_repeat, backend)
+    out, *rest = _forward(x.reshape(grouped), shift, scale, branch, gate, eps, dtype, code, code_repeat, backend)
     normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
     return rest[0].view(x.shape) if rest else x, normed
 
 
-@planned
+@op("modulated_norm", "*W")
 def _apply(
     x: Tensor,
     shift: Tensor,
@@ -208,41 +232,65 @@ def _apply(
     eps: float,
     code: Tensor | None,
     fp8: bool,
-) -> Plan:
+) -> Ways:
     _check(x, shift, scale, branch, gate, code)
-    width, tensors = x.shape[-1], (x, shift, scale, branch, gate, code)
-    obstacle = triton_obstacle(x) or triton_obstacle(scale) or (hardware_obstacle(x.device) if fp8 else None)
-    if width > MAX_WIDTH:
-        obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    obstacles = {"triton": obstacle}
-    if not fp8:
-        obstacles["native"] = native.obstacle(*tensors)
-    chosen = choose("modulated_norm", obstacles, "triton" if x.is_cuda else "torch" if fp8 else "native")
-    if chosen == "native" and native.is_too_small(x.numel(), MIN_VALUES_TO_TRAIN, *tensors):
-        chosen = "torch"
-    if code is not None and (chosen == "torch" or is_training(*tensors) or code.dtype != x.dtype):
-        return "torch", _after_adding_code
-    return chosen, _unfused if chosen == "torch" else partial(_fused, chosen)
+    tensors, table = (
+        (x, shift, scale, branch, gate, code),
+        _table_of(x.shape, shift, scale, *([] if gate is None else [gate])),
+    )
+    if code is not None and (is_training(*tensors) or code.dtype != x.dtype):
+        return Ways(_after_adding_code)
+    obstacle = beyond(MAX_WIDTH, x.shape[-1], "widths") or (hardware_obstacle(x.device) if fp8 else None)
+    backends = {"triton": Way(partial(_fused, "triton", table), obstacle)}
+    if not fp8 and x.numel():
+        wins = x.is_cpu and native.is_worthwhile(x.numel(), MIN_VALUES_TO_TRAIN, *tensors)
+        backends["native"] = Way(partial(_fused, "native", table), wins=wins)
+    return Ways(_unfused, backends)
 
 
 def modulated_norm(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None,
-    eps: float = 1e-6, *, code: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    code: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """`residual = x + code + gate * branch` and `LayerNorm(residual) * (1 + scale) + shift`, in one pass.
 
-    `x` and `branch` are (..., width); with no branch or code the residual is `x`. `shift`, `scale` and `gate` broadcast
-    to `x`, such as (B, 1, 1, width) per clip or (B, F, 1, width) per frame, and so does `code`, such as (P, width) for
-    positions. The residual has the dtype of `x + code`; under autocast the second result has autocast's dtype, ready
-    for the linear layer that follows.
+    Args:
+        x: (..., width).
+        shift: Broadcasts to `x`, such as (B, 1, 1, width) for each clip or (B, F, 1, width) for each frame.
+        scale: Like `shift`.
+        branch: Like `x`. With no branch or code, the residual is `x`.
+        gate: Like `shift`. It goes with `branch`.
+        eps: The norm's.
+        code: Broadcasts to `x`, such as (P, width) for positions.
+
+    Returns:
+        The residual, in the dtype of `x + code`, and its modulated norm. Under autocast that has autocast's dtype,
+            ready for the linear layer that follows.
+
+    Example:
+        >>> x, branch = torch.randn(2, 4, 10, 64)
+        >>> shift, scale, gate = torch.randn(3, 4, 1, 64)
+        >>> x, normed = ops.modulated_norm(x, shift, scale, branch, gate)
     """
     return _apply(x, shift, scale, branch, gate, eps, code, False)
 
 
 @torch.no_grad()
 def modulated_norm_fp8(
-    x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor | None = None, gate: Tensor | None = None,
-    eps: float = 1e-6, *, code: Tensor | None = None,
-) -> tuple[Tensor, Fp8Rows]:  # fmt: skip
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    code: Tensor | None = None,
+) -> tuple[Tensor, Fp8Rows]:
     """`modulated_norm` with `to_fp8` of its second result in the same pass. It has no gradient."""
     return _apply(x, shift, scale, branch, gate, eps, code, True)

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
-from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training
+from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle
 
 try:
     _C: Any = import_module("colofast._C")
@@ -60,13 +59,6 @@ def recording() -> Iterator[list[Call]]:
         _recorded.reset(token)
 
 
-def transform_obstacle() -> str | None:
-    """Why no opaque kernel can stand in for the reference just now."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "it does not run under torch.func transforms or forward-mode AD"
-    return None
-
-
 def obstacle(*tensors: Tensor | None) -> str | None:
     """Why the float32 kernels cannot take these tensors."""
     for x in tensors:
@@ -88,6 +80,6 @@ def is_preferred(*tensors: Tensor | None) -> bool:
     return current_backend() in ("auto", "native") and obstacle(*tensors) is None
 
 
-def is_too_small(work: int, least_to_train: int, *tensors: Tensor | None) -> bool:
-    """Whether `auto` should leave this to torch: it is empty, or a backward pass in Python would outlast the work."""
-    return work == 0 or (current_backend() != "native" and is_training(*tensors) and work < least_to_train)
+def is_worthwhile(work: int, least_to_train: int, *tensors: Tensor | None) -> bool:
+    """Whether the work outlasts a backward pass in Python, if there is to be one."""
+    return work >= least_to_train or not is_training(*tensors)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, dense, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, dense
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.pda import pda_bwd, pda_fwd
@@ -19,10 +21,10 @@ def pda_ref(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float = 1e-5) -> 
     within_frame = tuple(range(1, hidden.ndim))
     mean = wide.mean(within_frame, keepdim=True)
     variance = (wide - mean).square().mean(within_frame, keepdim=True)  # on a CPU, torch.var is several times slower
-    return torch.addcmul(wide, depth - mean, gamma * torch.rsqrt(variance + eps)).to(hidden.dtype)
+    return torch.addcmul(wide, depth - mean, gamma.reshape(()) * torch.rsqrt(variance + eps)).to(hidden.dtype)
 
 
-@torch.library.custom_op("colofast::pda", mutates_args=())
+@kernel_op("pda")
 def _forward(h: Tensor, z: Tensor, gamma: Tensor, eps: float) -> list[Tensor]:
     return pda_fwd(dense(h), dense(z), gamma, eps)
 
@@ -32,7 +34,7 @@ def _(h: Tensor, z: Tensor, gamma: Tensor, eps: float) -> list[Tensor]:
     return [h.new_empty(h.shape), h.new_empty((h.shape[0], 2), dtype=torch.float32)]
 
 
-@torch.library.custom_op("colofast::pda_backward", mutates_args=())
+@kernel_op("pda_backward")
 def _backward(dout: Tensor, h: Tensor | None, z: Tensor, gamma: Tensor, stats: Tensor) -> list[Tensor]:
     return pda_bwd(dense(dout), dense(h), dense(z), gamma, dense(stats))
 
@@ -47,6 +49,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     h, z, gamma, _ = inputs
     # Above a frozen block, as in DepthPilot's second stage, h is neither kept nor read again.
     ctx.save_for_backward(h if h.requires_grad else None, z, gamma, output[1])
+    ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
@@ -57,12 +60,16 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def pda(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float = 1e-5) -> Tensor:
-    """`hidden + gamma * (depth - mean) / sqrt(var + eps)`, with the mean and variance of each frame of `hidden`.
+def _fused(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    # The order of a frame's values does not matter, so they are read in the order that `hidden` keeps them.
+    channel_axis = -1 if hidden.stride(1) == 1 else 1
+    h, z = hidden.movedim(1, channel_axis), depth.movedim(1, channel_axis)
+    out, _ = _forward(h.flatten(1), z.flatten(1), gamma.reshape(()), eps)
+    return out.view(h.shape).movedim(channel_axis, 1)
 
-    `hidden` and `depth` are (frames, C, ...), best both channels-last or both contiguous; `gamma` holds one value.
-    Each may have its own floating dtype. The result has that of `hidden`.
-    """
+
+@op("pda", "nC* nC* *")
+def _apply(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float) -> Ways:
     if hidden.ndim < 2 or 0 in hidden.shape[1:]:
         raise ValueError(f"hidden must be (frames, C, ...) with values in each frame, and got {tuple(hidden.shape)}")
     check_alike("shape", hidden=hidden, depth=depth)
@@ -73,16 +80,19 @@ def pda(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float = 1e-5) -> Tens
         raise ValueError(f"pda takes floating-point tensors, and got {hidden.dtype}, {depth.dtype} and {gamma.dtype}")
     if not eps >= 0:
         raise ValueError(f"eps must be zero or more, and got {eps}")
+    return on_triton(pda_ref, _fused, beyond(MAX_FRAME_VALUES, math.prod(hidden.shape[1:]), "values in a frame"))
 
-    gamma, size = gamma.reshape(()), math.prod(hidden.shape[1:])
-    obstacle = triton_obstacle(hidden) or triton_obstacle(depth) or triton_obstacle(gamma)
-    if size > MAX_FRAME_VALUES:
-        obstacle = f"it takes up to {MAX_FRAME_VALUES} values in a frame, not {size}"
-    if choose("pda", {"triton": obstacle}, "triton" if hidden.is_cuda else "torch") == "torch":
-        return pda_ref(hidden, depth, gamma, eps)
 
-    # The order of a frame's values does not matter, so they are read in the order that `hidden` keeps them.
-    channel_axis = -1 if hidden.stride(1) == 1 else 1
-    h, z = hidden.movedim(1, channel_axis), depth.movedim(1, channel_axis)
-    out, _ = _forward(h.reshape(len(h), size), z.reshape(len(z), size), gamma, eps)
-    return out.view(h.shape).movedim(channel_axis, 1)
+def pda(hidden: Tensor, depth: Tensor, gamma: Tensor, eps: float = 1e-5) -> Tensor:
+    """`hidden + gamma * (depth - mean) / sqrt(var + eps)`, with the mean and variance of each frame of `hidden`.
+
+    Args:
+        hidden: (frames, C, ...). The result has its dtype; the others may each have their own.
+        depth: Like `hidden`, and best in the same layout.
+        gamma: One value.
+        eps: Added to the variance.
+
+    Example:
+        >>> aligned = ops.pda(*torch.randn(2, 4, 8, 6, 6), torch.tensor(0.1))
+    """
+    return _apply(hidden, depth, gamma, eps)

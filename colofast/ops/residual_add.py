@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike
+from colofast.ops.dispatch import Ways, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.residual_add import residual_add_fwd
@@ -30,7 +32,7 @@ def residual_add_ref(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     return (x + residual).add_(bias.view(-1, *[1] * (x.ndim - 2)))
 
 
-@torch.library.custom_op("colofast::residual_add", mutates_args=())
+@kernel_op("residual_add")
 def _forward(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     return residual_add_fwd(x.contiguous(), residual.contiguous(), bias.contiguous())
 
@@ -48,9 +50,25 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients)
 
 
-def residual_add(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    """`x + residual + bias` in one pass, for channels-last (N, C, ...) activations and a (C,) bias, in x's dtype."""
-    check_activations(x, residual, bias=bias)
-    if choose("residual_add", {"triton": triton_obstacle(x)}, "triton" if x.is_cuda else "torch") == "torch":
-        return residual_add_ref(x, residual, bias)
+def _fused(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     return _forward(x.movedim(1, -1), residual.movedim(1, -1), bias).movedim(-1, 1)
+
+
+@op("residual_add", "nC* nC* C")
+def _apply(x: Tensor, residual: Tensor, bias: Tensor) -> Ways:
+    check_activations(x, residual, bias=bias)
+    return on_triton(residual_add_ref, _fused)
+
+
+def residual_add(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
+    """`x + residual + bias` in one pass, in the dtype of `x`.
+
+    Args:
+        x: (N, C, ...), best channels-last.
+        residual: Like `x`.
+        bias: (C,).
+
+    Example:
+        >>> y = ops.residual_add(*torch.randn(2, 1, 8, 4, 4), torch.ones(8))
+    """
+    return _apply(x, residual, bias)

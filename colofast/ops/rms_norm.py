@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, cast, check_alike, choose, compute_dtype, dense, triton_obstacle
-from colofast.ops.plans import Plan, planned
+from colofast.ops.backend import HAS_TRITON, cast, check_alike, compute_dtype, dense
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.rms_norm import rms_norm_bwd, rms_norm_fwd
@@ -20,12 +21,14 @@ def rms_norm_ref(
 ) -> tuple[Tensor, Tensor]:
     if branch is not None:
         x = cast(x + (F.dropout(branch, dropout) if dropout else branch), x.dtype)
+    if x.is_cuda and x.dtype == weight.dtype == compute_dtype(x):  # one kernel, which widens as it goes
+        return x, F.rms_norm(x, x.shape[-1:], weight, eps)
     wide = cast(x, torch.promote_types(x.dtype, torch.float32))
     normed = cast(F.rms_norm(wide, x.shape[-1:], eps=eps), x.dtype)
     return x, cast(normed * weight, compute_dtype(x))
 
 
-@torch.library.custom_op("colofast::rms_norm", mutates_args=())
+@kernel_op("rms_norm")
 def _forward(
     x: Tensor, weight: Tensor, branch: Tensor | None, seed: Tensor | None, rate: float, eps: float, dtype: torch.dtype
 ) -> list[Tensor]:
@@ -40,20 +43,30 @@ def _(
     return [out] if branch is None else [out, x.new_empty(x.shape)]
 
 
-@torch.library.custom_op("colofast::rms_norm_backward", mutates_args=())
+@kernel_op("rms_norm_backward")
 def _backward(
-    grads: list[Tensor], residual: Tensor, weight: Tensor, seed: Tensor | None, rate: float, eps: float,
+    grads: list[Tensor],
+    residual: Tensor,
+    weight: Tensor,
+    seed: Tensor | None,
+    rate: float,
+    eps: float,
     branch_dtype: torch.dtype | None,
-) -> list[Tensor]:  # fmt: skip
+) -> list[Tensor]:
     dresidual = None if branch_dtype is None else dense(grads[1])
     return rms_norm_bwd(dense(grads[0]), dresidual, dense(residual), dense(weight), seed, rate, eps, branch_dtype)
 
 
 @_backward.register_fake
 def _(
-    grads: list[Tensor], residual: Tensor, weight: Tensor, seed: Tensor | None, rate: float, eps: float,
+    grads: list[Tensor],
+    residual: Tensor,
+    weight: Tensor,
+    seed: Tensor | None,
+    rate: float,
+    eps: float,
     branch_dtype: torch.dtype | None,
-) -> list[Tensor]:  # fmt: skip
+) -> list[Tensor]:
     results = [residual.new_empty(residual.shape), weight.new_empty(weight.shape)]
     return results if branch_dtype is None else [*results, residual.new_empty(residual.shape, dtype=branch_dtype)]
 
@@ -81,8 +94,8 @@ def _fused(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps
     return residual[0].view(x.shape) if residual else x, out.view(x.shape)
 
 
-@planned
-def _apply(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps: float) -> Plan:
+@op("rms_norm", "*W W *W", trial=lambda work, x, weight, branch, _, eps: work(x, weight, branch, 0.0, eps))
+def _apply(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps: float) -> Ways:
     if x.ndim == 0 or x.shape[-1] == 0 or not x.is_floating_point() or weight.shape != x.shape[-1:]:
         raise ValueError(
             f"x must be floating point and shaped (..., width), and weight (width,), "
@@ -92,13 +105,7 @@ def _apply(x: Tensor, weight: Tensor, branch: Tensor | None, dropout: float, eps
         raise ValueError(f"dropout must be a probability, from 0 to 1, and got {dropout!r}")
     check_alike("shape", x=x, branch=branch)
     check_alike("device", x=x, weight=weight, branch=branch)
-
-    width = x.shape[-1]
-    obstacle = triton_obstacle(x) or triton_obstacle(weight) or (None if branch is None else triton_obstacle(branch))
-    if width > MAX_WIDTH:
-        obstacle = f"it takes widths up to {MAX_WIDTH}, not {width}"
-    chosen = choose("rms_norm", {"triton": obstacle}, "triton" if x.is_cuda else "torch")
-    return chosen, rms_norm_ref if chosen == "torch" else _fused
+    return on_triton(rms_norm_ref, _fused, beyond(MAX_WIDTH, x.shape[-1], "widths"))
 
 
 def rms_norm(
@@ -106,7 +113,19 @@ def rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`residual = x + dropout(branch)` and `RMSNorm(residual) * weight`, in one pass.
 
-    `x` and `branch` are (..., width); without a branch the residual is `x`. The residual keeps the dtype of `x`; under
-    autocast the second result has autocast's dtype, ready for the linear layer that follows.
+    Args:
+        x: (..., width).
+        weight: (width,).
+        branch: Like `x`. Without it the residual is `x`.
+        dropout: The share of `branch` that is dropped.
+        eps: The norm's.
+
+    Returns:
+        The residual, in the dtype of `x`, and its norm. Under autocast that has autocast's dtype, ready for the linear
+            layer that follows.
+
+    Example:
+        >>> x, branch = torch.randn(2, 4, 10, 64)
+        >>> x, normed = ops.rms_norm(x, torch.ones(64), branch)
     """
     return _apply(x, weight, branch, dropout, eps)

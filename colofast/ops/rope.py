@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, dense_rows, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, dense_rows
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
     from colofast.kernels.rope import rope_bwd, rope_fwd
@@ -25,7 +27,7 @@ def rope_ref(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rotate_pairs(q, table), rotate_pairs(k, table), v
 
 
-@torch.library.custom_op("colofast::rope", mutates_args=())
+@kernel_op("rope")
 def _forward(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rope_fwd(dense_rows(qkv), table.contiguous())
 
@@ -35,7 +37,7 @@ def _(qkv: Tensor, table: Tensor) -> tuple[Tensor, ...]:
     return tuple(qkv.new_empty(part.shape) for part in qkv.unbind(2))
 
 
-@torch.library.custom_op("colofast::rope_backward", mutates_args=())
+@kernel_op("rope_backward")
 def _backward(dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor) -> Tensor:
     return rope_bwd(dense_rows(dq), dense_rows(dk), dense_rows(dv), table.contiguous())
 
@@ -52,11 +54,8 @@ def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
 _forward.register_autograd(_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]))
 
 
-def rope(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V of a packed (B, L, 3, heads, dim), with the adjacent channel pairs of Q and K turned.
-
-    `table` holds the cosine and sine for each position and pair, (L, dim / 2, 2) in fp32, and gets no gradient.
-    """
+@op("rope", "blTHD lPT")
+def _apply(qkv: Tensor, table: Tensor) -> Ways:
     if qkv.ndim != 5 or qkv.shape[2] != 3 or 0 in qkv.shape[3:] or qkv.shape[4] % 2 or not qkv.is_floating_point():
         raise ValueError(
             f"qkv must be floating point and (B, L, 3, heads, even dim), and got {qkv.dtype} {tuple(qkv.shape)}"
@@ -67,9 +66,21 @@ def rope(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             f"table must be float32 and shaped {(length, dim // 2, 2)}, and got {table.dtype} {tuple(table.shape)}"
         )
     check_alike("device", qkv=qkv, table=table)
-    obstacle = triton_obstacle(qkv)
-    if heads * dim > MAX_WIDTH:
-        obstacle = f"it takes up to {MAX_WIDTH} channels in all heads together, not {heads * dim}"
-    if choose("rope", {"triton": obstacle}, "triton" if qkv.is_cuda else "torch") == "torch":
-        return rope_ref(qkv, table.detach())
-    return _forward(qkv, table.detach())
+    return on_triton(rope_ref, _forward, beyond(MAX_WIDTH, heads * dim, "the channels of all heads together"))
+
+
+def rope(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K and V of a packed tensor, with the adjacent channel pairs of Q and K turned.
+
+    Args:
+        qkv: (B, L, 3, heads, dim).
+        table: The cosine and sine for each position and pair, (L, dim / 2, 2) in fp32. It gets no gradient.
+
+    Returns:
+        Three tensors of (B, L, heads, dim).
+
+    Example:
+        >>> angles = torch.arange(10.0)[:, None] / 100 ** torch.linspace(0, 1, 8)
+        >>> q, k, v = ops.rope(torch.randn(1, 10, 3, 2, 16), torch.stack([angles.cos(), angles.sin()], -1))
+    """
+    return _apply(qkv, table.detach())

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, choose, dense, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, dense
+from colofast.ops.dispatch import Ways, beyond, on_triton, op
 
 if HAS_TRITON:
     from colofast.kernels.sample_tokens import LARGEST_VOCABULARY, sample_tokens_fwd
@@ -127,6 +128,11 @@ def _(logits: Tensor, *rest: object) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=torch.long)
 
 
+@op("sample_tokens", "nV nV nN")
+def _apply(logits: Tensor, *rest: object) -> Ways:
+    return on_triton(sample_tokens_ref, _sample, beyond(LARGEST_VOCABULARY, logits.shape[1], "a vocabulary"))
+
+
 def sample_tokens(logits: Tensor, noise: Tensor | None, sampling: TokenSampling, null: Tensor | None = None) -> Tensor:
     """One token for each row of `logits` (B, vocab), always in range. `null` is the unconditional logits, for guidance.
 
@@ -145,11 +151,7 @@ def sample_tokens(logits: Tensor, noise: Tensor | None, sampling: TokenSampling,
     check_alike("shape", logits=logits, null=null)
     check_alike("device", logits=logits, null=null, noise=noise)
 
-    obstacle = triton_obstacle(logits)
-    if obstacle is None and vocab > LARGEST_VOCABULARY:
-        obstacle = f"it takes a vocabulary of up to {LARGEST_VOCABULARY}, not {vocab}"
-    chosen = choose("sample_tokens", {"triton": obstacle}, "triton" if logits.is_cuda else "torch")
-    return (sample_tokens_ref if chosen == "torch" else _sample)(
+    return _apply(
         logits.detach(), None if null is None else null.detach(), noise, float(sampling.guidance_scale),
         min(max(float(sampling.temperature), FP32_RANGE[0]), FP32_RANGE[1]),
         int(sampling.top_k) if 0 < sampling.top_k < vocab else None,

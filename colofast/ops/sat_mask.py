@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import native
-from colofast.ops.backend import HAS_TRITON, choose, dense_rows, triton_obstacle
+from colofast.ops.backend import HAS_TRITON, dense_rows
+from colofast.ops.dispatch import Way, Ways, beyond, op
 from colofast.ops.kernel_op import kernel_op, needs_reference
 
 if HAS_TRITON:
@@ -60,7 +61,7 @@ def _drawn_by(generator: torch.Generator | None, x: Tensor) -> dict[str, Any]:
     return {"device": x.device} if generator is None else {"device": generator.device, "generator": generator}
 
 
-@torch.library.custom_op("colofast::sat_scores", mutates_args=())
+@kernel_op("sat_scores")
 def _scores(x: Tensor, segment: int, released: bool) -> list[Tensor]:
     return sat_scores(dense_rows(x), segment, released)
 
@@ -71,29 +72,30 @@ def _(x: Tensor, segment: int, released: bool) -> list[Tensor]:
     return [summary.new_empty((*summary.shape, x.shape[2])), summary] if released else [summary]
 
 
-@torch.library.custom_op("colofast::sat_apply", mutates_args=())
-def _apply(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
-    return sat_apply(x if seed is None else dense_rows(x), [s.contiguous() for s in scores], seed, segment, p_max)
+@kernel_op("sat_apply")
+def _mask(x: Tensor, scores: Tensor, largest: Tensor | None, seed: Tensor | None, segment: int, p_max: float) -> Tensor:
+    """Without a seed, the rates. `largest` is for the released rule."""
+    summaries = [each.contiguous() for each in (scores, largest) if each is not None]
+    return sat_apply(x if seed is None else dense_rows(x), summaries, seed, segment, p_max)
 
 
-@_apply.register_fake
-def _(x: Tensor, scores: list[Tensor], seed: Tensor | None, segment: int, p_max: float) -> Tensor:
+@_mask.register_fake
+def _(x: Tensor, scores: Tensor, largest: Tensor | None, seed: Tensor | None, segment: int, p_max: float) -> Tensor:
     if seed is None:
-        return x.new_empty((*x.shape[:2], x.shape[2] if len(scores) == 2 else 1), dtype=torch.float32)
+        return x.new_empty((*x.shape[:2], 1 if largest is None else x.shape[2]), dtype=torch.float32)
     return x.new_empty(x.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, scores, seed, ctx.segment, ctx.p_max = inputs
-    ctx.save_for_backward(seed, *scores)
+    _, *tensors, ctx.segment, ctx.p_max = inputs
+    ctx.save_for_backward(*tensors)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    seed, *scores = ctx.saved_tensors
-    return _apply(grad, scores, seed, ctx.segment, ctx.p_max), [None] * len(scores), None, None, None
+    return _mask(grad, *ctx.saved_tensors, ctx.segment, ctx.p_max), *[None] * 5
 
 
-_apply.register_autograd(_gradients, setup_context=_save)
+_mask.register_autograd(_gradients, setup_context=_save)
 
 
 @kernel_op("sat_rates_native")
@@ -142,49 +144,81 @@ def check_sat_settings(segment: int, p_max: float, rule: str) -> None:
         raise ValueError(f"rule must be 'paper' or 'released', and got {rule!r}")
 
 
-def _choose(op: str, x: Tensor, segment: int, p_max: float, rule: str) -> str:
-    """Checks the arguments, and chooses the back end."""
+def _in_torch(x: Tensor, segment: int, p_max: float, rule: str, generator: Any, masks: bool) -> Tensor:
+    return sat_mask_ref(x, segment, p_max, rule, generator) if masks else sat_rates_ref(x, segment, p_max, rule)
+
+
+def _in_cpp(x: Tensor, segment: int, p_max: float, rule: str, generator: Any, masks: bool) -> Tensor:
+    rates = _native_rates(x.detach(), segment, p_max, rule == "released")
+    return (
+        _native_keep(x, rates, _draws(x, rule, generator), segment)
+        if masks
+        else _token_rates(rates, x.shape[1], segment)
+    )
+
+
+def _in_triton(x: Tensor, segment: int, p_max: float, rule: str, generator: Any, masks: bool) -> Tensor:
+    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
+    seed = torch.randint(2**62, (1,), **_drawn_by(generator, x)).to(x.device) if masks else None
+    scores, largest = (*_scores(x.detach(), segment, rule == "released"), None)[:2]
+    return _mask(x if masks else x.detach(), scores, largest, seed, segment, p_max)
+
+
+def _ways(x: Tensor, segment: int, p_max: float, rule: str, generator: torch.Generator | None, masks: bool) -> Ways:
     check_sat_settings(segment, p_max, rule)
     if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
         raise ValueError(f"x must be floating point and shaped (B, L, C), and got {x.dtype} {tuple(x.shape)}")
-    obstacle = triton_obstacle(x)
-    if segment > MAX_SEGMENT:
-        obstacle = f"it takes segments of up to {MAX_SEGMENT} tokens, not {segment}"
-    chosen = choose(op, {"triton": obstacle, "native": native.obstacle(x)}, "triton" if x.is_cuda else "native")
-    return "torch" if chosen == "native" and (x.shape[0] == 0 or x.shape[1] < segment) else chosen
+    if generator is not None and generator.device.type not in ("cpu", x.device.type):
+        raise ValueError(f"generator must be on the CPU or on x's device, and got {generator.device} and {x.device}")
+    for_cpu = Way(_in_torch if x.shape[0] == 0 or x.shape[1] < segment else _in_cpp)
+    return Ways(_in_torch, {"triton": Way(_in_triton, beyond(MAX_SEGMENT, segment, "segments")), "native": for_cpu})
+
+
+def _without_chance(work: Any, x: Tensor, segment: int, p_max: float, rule: str, *_: Any) -> tuple[Tensor, Tensor]:
+    """Back ends draw differently, so the rates are compared, and a mask that drops nothing."""
+    return work(x, segment, p_max, rule, None, False), work(x, segment, 0.0, rule, None, True)
+
+
+_rates = op("sat_rates", "nlC")(_ways)
+_masked = op("sat_mask", "nlC", trial=_without_chance, is_random=True)(_ways)
 
 
 def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper") -> Tensor:
-    """The probabilities with which `sat_mask` drops (B, L, C) embeddings: (B, L, 1), or (B, L, C) if "released".
+    """The probabilities with which `sat_mask` drops embeddings. Each is `p_max * (1 - score / largest)`.
 
-    Each is `p_max * (1 - score / largest)`. By the paper's rule a segment's score is its tokens' variance averaged
-    over channels, and the largest is its clip's. By the released rule each channel has its own score, and the largest
-    is its segment's, over the batch and channels. The rate is zero after the last whole segment, and where the largest
-    score is zero or not finite. Rates are fp32 (fp64 for fp64), and carry no gradient.
+    Args:
+        x: (B, L, C).
+        segment: Tokens that share a rate.
+        p_max: The rate in the most uniform segments.
+        rule: By "paper", a segment's score is its tokens' variance averaged over channels, and the largest is its
+            clip's. By "released", each channel has its own score, and the largest is its segment's, over the batch and
+            channels.
+
+    Returns:
+        (B, L, 1), or (B, L, C) by the released rule, in fp32 (fp64 for fp64) and with no gradient. The rate is zero
+            after the last whole segment, and where the largest score is zero or not finite.
+
+    Example:
+        >>> ops.sat_rates(torch.randn(2, 16, 32)).shape
+        torch.Size([2, 16, 1])
     """
-    chosen = _choose("sat_rates", x, segment, p_max, rule)
-    if chosen == "torch":
-        return sat_rates_ref(x, segment, p_max, rule)
-    if chosen == "native":
-        return _token_rates(_native_rates(x.detach(), segment, p_max, rule == "released"), x.shape[1], segment)
-    return _apply(x.detach(), _scores(x.detach(), segment, rule == "released"), None, segment, p_max)
+    return _rates(x, segment, p_max, rule, None, False)
 
 
 def sat_mask(
     x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper", generator: torch.Generator | None = None
 ) -> Tensor:
-    """Zeroes (B, L, C) embeddings at the rates of `sat_rates`, without rescaling. `x` holds no class token.
+    """Zeroes embeddings at the rates of `sat_rates`, without rescaling.
 
-    The paper's rule draws once per (clip, token); the released one draws per (token, channel), shared by the batch.
+    Args:
+        x: (B, L, C), with no class token.
+        segment: As for `sat_rates`.
+        p_max: As for `sat_rates`.
+        rule: "paper" draws once for each clip and token. "released" draws for each token and channel, and the batch
+            shares the draws.
+        generator: On the CPU or on the device of `x`.
+
+    Example:
+        >>> masked = ops.sat_mask(torch.randn(2, 16, 32), generator=torch.Generator().manual_seed(0))
     """
-    chosen = _choose("sat_mask", x, segment, p_max, rule)
-    if generator is not None and generator.device.type not in ("cpu", x.device.type):
-        raise ValueError(f"generator must be on the CPU or on x's device, and got {generator.device} and {x.device}")
-    if chosen == "torch":
-        return sat_mask_ref(x, segment, p_max, rule, generator)
-    if chosen == "native":
-        rates = _native_rates(x.detach(), segment, p_max, rule == "released")
-        return _native_keep(x, rates, _draws(x, rule, generator), segment)
-    # A seed that torch draws onto the device follows its generators, checkpointing and graph replay, with no sync.
-    seed = torch.randint(2**62, (1,), **_drawn_by(generator, x)).to(x.device)
-    return _apply(x, _scores(x.detach(), segment, rule == "released"), seed, segment, p_max)
+    return _masked(x, segment, p_max, rule, generator, True)

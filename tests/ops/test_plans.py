@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import colofast
 from colofast import ops
-from colofast.ops import plans
+from colofast.ops import dispatch
 from colofast.ops.replay import replay_of
 
 pytest.importorskip("colofast._C")
@@ -80,8 +80,8 @@ def test_only_views_are_replayed():
 
 
 def test_plans_are_made_once_and_their_number_is_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 2)
+    monkeypatch.setattr(dispatch, "MAX_PLANS", 2)
     made = []
-    op = plans.planned(lambda x: (made.append(len(x)), ("torch", torch.sum))[1])
+    op = dispatch.Op("sum", "", lambda x: (made.append(len(x)), dispatch.Ways(torch.sum))[1], None, False)
     assert [op(torch.ones(n)).item() for n in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
     assert made == [1, 2, 3, 1]

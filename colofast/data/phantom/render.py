@@ -1,4 +1,7 @@
-"""A phantom clip from a seed: rays from the camera, lit by a lamp that travels with it."""
+"""A phantom clip from a seed: rays from the camera, lit by a lamp that travels with it.
+
+Vectors are (frames, 3, rays), with 1 for the rays where a frame's rays share one.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,7 @@
-"""What `prepare` leaves for people to check: counts, where each clip came from, what was left out, and a picture."""
+"""What `prepare` leaves for people to check: counts, where each clip came from, what was left out, and a picture.
+
+That is the contact sheet: the most unusual clips first, each with its mask and depth beside it.
+"""
 
 import itertools
 from collections import Counter

@@ -18,6 +18,7 @@ from colofast.kernels.group_norm_forward import (
     _group_norm_silu_stats_kernel,
 )
 from colofast.kernels.launch import (
+    ALL_REGISTERS,
     Config,
     cdiv,
     dense_like,
@@ -34,14 +35,16 @@ class _Pass:
     """How one of the large kernels divides (N, S, C): each program takes `span` pixels of `BLOCK_C` channels."""
 
     def __init__(self, name: str, x: Tensor, variant: str = "") -> None:
-        samples, pixels, channels = x.shape
+        (samples, pixels, channels), gpu = x.shape, describe(x.device)
         default = {"tile": 2048, "widest": 128, "programs_per_sm": 16, "num_warps": 4, "STAGES": 3}
+        if name == "moments" and gpu.architecture.startswith("sm_10"):
+            default |= ALL_REGISTERS
         config = tuned(f"group_norm_silu_{name}", precision_key(x.dtype) + variant, default, x.device)
         divisor = channels & -channels  # the largest power of two that leaves no lane idle
         block_c = min(divisor if divisor >= 32 else next_power_of_2(channels), config.pop("widest"))
         block_s = config.pop("tile") // block_c
         columns = samples * cdiv(channels, block_c)
-        programs = config.pop("programs_per_sm") * describe(x.device).multiprocessors
+        programs = config.pop("programs_per_sm") * gpu.multiprocessors
         # Four tiles pay for a program's set-up; a cap keeps offsets within a span in 32 bits and the last wave short.
         steps = min(max(cdiv(columns * cdiv(pixels, block_s), programs), 4), 64)
         self.span = steps * block_s

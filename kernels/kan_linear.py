@@ -115,17 +115,18 @@ def _pack(base: Tensor, spline: Tensor, scaler: Tensor | None, grid: Tensor, ord
 
 def _fused_config(name: str, layer: Packed) -> dict[str, Any] | None:
     """The arguments that configure this pass's fused kernel, or None where it takes the expanded route."""
-    (outputs, _, width), dtype = layer.weights.shape, layer.weights.dtype
+    (outputs, _, width), dtype, device = layer.weights.shape, layer.weights.dtype, layer.weights.device
     if _is_strict_fp32(dtype):  # no tensor cores, so there is nothing to gain on cuBLAS
         return None
     size = next((f"outputs<={limit}" for limit in OUTPUT_CLASSES if outputs <= limit), "wide")
     default = DEFAULTS[name] | {"fused": int(outputs <= DEFAULT_FUSED_OUTPUTS)}
-    config = tuned(name, f"{precision_key(dtype)} {size}", default, layer.weights.device)
+    config = tuned(name, f"{precision_key(dtype)} {size}", default, device)
     aligned = layer.knots.shape[0] % 16 == 0 and outputs % 16 == 0
     if not aligned:  # scalar loads need an address each, which leaves no registers for a tuned tile
         config = DEFAULTS[name] | {"fused": config["fused"]}
     if name != "kan_dw":  # given no limit on these kernels' registers, ptxas picks a low one and spills to meet it
-        config.setdefault("maxnreg", 168 if aligned and dtype != torch.float32 else 255)
+        lean = aligned and dtype != torch.float32 and not describe(device).architecture.startswith("sm_12")
+        config.setdefault("maxnreg", 168 if lean else 255)
     if not config.pop("fused"):
         return None
     block_i = min(config["BLOCK_I"], next_power_of_2(width))

@@ -20,7 +20,7 @@ def run(preset, rows, route, dtype, overlap=False):
     if route == Route.CUBLAS:
         decode_attention(cache_qkv(empty(rows, 3 * width), rope, cache, position), cache, position)
         return
-    plan = Plan(route, overlap and describe(x.device).architecture == "sm_90")
+    plan = Plan(route, overlap and describe(x.device).architecture not in ("sm_80", "sm_89"))
     attention, up = [empty(3 * width, width), empty(width, width)], empty(hidden, width)
     layer_fwd(plan, x, [norm, *attention, norm, up, up, empty(width, hidden)], rope, cache, position, 1e-5)
     logits_fwd(plan, x, norm, empty(16384, width), 1e-5)

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from colofast.kernels import launch
 
-SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227}
-MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
+MULTIPROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148, 120: 170}  # A100, RTX 4090, H100, B200, RTX 5090
 
 
 @dataclass
@@ -33,6 +33,12 @@ class Case:
 
 def meta(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def sampled_architectures(case, turn):
+    """A desktop GPU, which has the least shared memory, and a data-centre one. Six turns go through every pair."""
+    kinds = [[sm for sm in kind if sm >= case.oldest] for kind in ((89, 120), (90, 100, 80))]
+    return [kind[turn % len(kind)] for kind in kinds]
 
 
 def compile_launches(run, capability):
@@ -70,7 +76,7 @@ def faults(kernel, case, capability):
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     if stack := resources(kernel)[1]:
         yield f"spills {stack} bytes"
-    if expected(case.tensor_cores) and not re.search(r"mma\.sync|wgmma\.mma_async", ptx):
+    if expected(case.tensor_cores) and not re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx):
         yield "has no tensor-core instruction"
     if expected(case.vector_loads) and not re.search(r"ld\.global\S*\.v[248]\.|cp\.async\.(cg|bulk)", ptx):
         yield "has no vector load"

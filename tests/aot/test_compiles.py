@@ -9,11 +9,11 @@ from tests.aot import OPS
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_compiles_for_every_architecture(op):
+def test_a_sample_compiles(op):
     pytest.importorskip("triton")
     # A process that defined its kernels for the interpreter cannot compile them.
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.aot", op]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "sm_90" in result.stdout
+    assert ": ok" in result.stdout

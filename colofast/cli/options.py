@@ -116,12 +116,15 @@ def parse_size(text: str) -> tuple[int, int]:
 def parse_device(name: str | None) -> "torch.device | None":
     import torch
 
+    from colofast.devices import check_device
+
     if name is None:
         return None
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if torch.backends.mps.is_available() else [])]
     if name not in present:
         raise ValueError(f"there is no device {name!r} here; use {' or '.join(present)}")
+    check_device(torch.device(name))
     return torch.device(name)
 
 

@@ -23,14 +23,13 @@ def phantom(
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ValueError(f"{output} already exists; name a new or empty folder")
 
-    import torch
-
     from colofast.data.phantom import write_phantom
+    from colofast.devices import default_device
     from colofast.outputs import check_writable
     from colofast.progress import progress_bar
 
     check_writable(output)
-    where = parse_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    where = parse_device(device) or default_device()
     with progress_bar("Rendering", clips, show=not quiet) as step:
         write_phantom(output, clips, frames=frames, height=height, width=width, seed=seed, device=where, on_clip=step)
     say(f"Wrote {clips} phantom clips to {output}")

@@ -13,6 +13,7 @@ from colofast.data.columns import NO_PATIENT
 from colofast.data.dataset import is_clean_folder, open_listed
 from colofast.data.listing import Reading, list_recordings
 from colofast.data.provenance import Seen, groups_seen_by_generator, recorded_reading
+from colofast.devices import default_device
 from colofast.evaluation import networks
 from colofast.evaluation.clips import PAPERS_FRAMES
 from colofast.evaluation.downstream import Downstream, Experiment, check_unseen
@@ -58,7 +59,7 @@ def evaluate(
     settings, notes = EvaluationOptions(**options), list[str]()
     if output is not None:
         check_output(output, overwrite)
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device or default_device())
     synthetic_set = open_listed(synthetic, Reading(patient=NO_PATIENT), list_recordings)
     settings = EvaluationOptions(**_recorded_options(real, synthetic_set, options) | options)
     real_set = open_dataset(real, **settings.for_opening(), stills=settings.stills)

@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from colofast.devices import check_device
 from colofast.pipelines.labels import Label, label_indices
 from colofast.specs import Attributes, ModelSpec, spec_of
 from colofast.store import SavedModel, save_model
@@ -37,7 +38,6 @@ class Clips:
 class Pipeline(ABC):
     """A model with its frozen parts. Calling it gives `Clips`."""
 
-    GPU_DTYPE: ClassVar = torch.float16
     model: Any
     fps: float
     _fp8 = False
@@ -114,15 +114,18 @@ class Pipeline(ABC):
         held = {name: part for name, part in vars(self).items() if isinstance(part, nn.Module)}
         return {name: part for name, part in held.items() if self.model not in part.modules()}
 
+    def gpu_dtype(self, device: torch.device) -> torch.dtype:
+        """The precision that it runs in on that GPU, unless another is asked for."""
+        return torch.float16
+
     def to(self, device: str | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None) -> Self:
-        """Move in place. Unless a dtype is given, a move to a GPU makes it `GPU_DTYPE` and a move to the CPU fp32."""
+        """Move in place. Unless a dtype is given, a move to a GPU makes it `gpu_dtype` and a move to the CPU fp32."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         device = self.device if device is None else torch.device(device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError(f"cannot use {device}: PyTorch finds no CUDA device")
+        check_device(device)
         if dtype is None and device.type != self.device.type:
-            dtype = self.GPU_DTYPE if device.type == "cuda" else torch.float32
+            dtype = self.gpu_dtype(device) if device.type == "cuda" else torch.float32
         self._move(device, dtype)
         return self
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from colofast.devices import default_device
 from colofast.extras import naming_extras
 from colofast.pipelines.base import Pipeline
 from colofast.store import load_model
@@ -21,7 +22,7 @@ def load(
 
     Args:
         name: A built-in name, a run, a model folder, a Hub id, or a Latte, Endora, EndoGen or LlamaGen file.
-        device: By default the GPU if there is one, and otherwise the CPU.
+        device: By default the GPU if there is one that torch supports, and otherwise the CPU.
         dtype: By default half precision on a GPU, and fp32 on a CPU.
         fp8: Whether to run ColoDiff's large linear layers in fp8.
         **frozen_parts: `vae`, `tokenizer`, `image_encoder` or `base`, in place of one that has moved.
@@ -36,6 +37,6 @@ def load(
         if (spec := saved.spec).pipeline is None:
             raise ValueError(f"{name} holds a model of class {spec.name}, which generates no video")
         pipe: Pipeline = spec.get("pipeline").from_saved(saved)
-    pipe.to(device or ("cuda" if torch.cuda.is_available() else "cpu"), dtype)
+    pipe.to(device or default_device(), dtype)
     pipe.fp8 = fp8
     return pipe

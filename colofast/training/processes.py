@@ -10,6 +10,8 @@ import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState
 from accelerate.utils import broadcast_object_list
 
+from colofast.devices import default_device
+
 T = TypeVar("T")
 _LONGEST_WAIT = timedelta(hours=24)  # for another process, which may be encoding a long video or making samples
 
@@ -23,15 +25,15 @@ def join_processes(device: str | torch.device | None) -> tuple[Accelerator, torc
     if launched and sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
         for library in "GLOO", "NCCL":  # on one machine, they have no reason to listen on the network
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-    on_cpu = launched and (chosen.type == "cpu" if chosen else not torch.cuda.is_available())
+    wanted = chosen or default_device()
+    on_cpu = launched and wanted.type == "cpu"
     # The trainer casts; accelerate's choice of precision would bind the process.
     timeout = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_LONGEST_WAIT)
     accelerator = Accelerator(mixed_precision="no", cpu=on_cpu, kwargs_handlers=[timeout] if launched else [])
     if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU):
         raise ValueError(f"cannot run under {accelerator.distributed_type.value}; launch with --multi_gpu")
-    if on_cpu:
-        return accelerator, torch.device("cpu")
-    return accelerator, chosen if chosen and not launched else accelerator.device
+    is_given_a_gpu = wanted.type != "cpu" and (launched or not chosen)
+    return accelerator, accelerator.device if is_given_a_gpu else wanted
 
 
 def as_in_main_process(value: T) -> T:

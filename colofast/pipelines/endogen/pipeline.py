@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from colofast.devices import half_dtype
 from colofast.models import EndoGen, VQTokenizer
 from colofast.models.base import first_line
 from colofast.models.pretrained import recorded_name
@@ -53,8 +54,6 @@ def _published_tokenizer() -> Path:
 class EndoGenPipeline(Pipeline):
     """A model and its tokenizer. `tokenizer_name` is the folder, file or Hub id that `save_pretrained` records."""
 
-    GPU_DTYPE = torch.bfloat16
-
     def __init__(
         self, model: EndoGen, tokenizer: VQTokenizer, tokenizer_name: str = "", fps: float = DEFAULT_FPS
     ) -> None:
@@ -65,6 +64,9 @@ class EndoGenPipeline(Pipeline):
     def from_saved(cls, saved: SavedModel) -> Self:
         name = str(saved.parts["tokenizer"])
         return cls(saved.model, load_tokenizer(name), recorded_name(name), saved.fps)
+
+    def gpu_dtype(self, device: torch.device) -> torch.dtype:
+        return half_dtype(device)
 
     def _move(self, device: torch.device, dtype: torch.dtype | None) -> None:
         self.model.release_cache()

@@ -87,7 +87,6 @@ def environment(sm: int = 90, gib: float = 80, gpus: int = 1) -> dict[str, str]:
         "LD_PRELOAD": str(folder / "libcuda.so.1"),
         "TRITON_LIBCUDA_PATH": str(folder),
         "TRITON_INTERPRET": "0",
-        "TORCH_CUDNN_V8_API_DISABLED": "1",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         "COLOFAST_VERIFY": "0",  # no kernel would pass

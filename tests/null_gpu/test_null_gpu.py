@@ -19,7 +19,7 @@ def exercise():
         torch.ones(2).cuda()
         (x + x).sum().item()
     with marked("library"):
-        image = x[:144].view(1, 4, 6, 6)
+        image = x[:144].view(1, 4, 6, 6).bfloat16()
         torch.conv2d(image, image.view(4, 4, 3, 3)) @ image[0, 0, :4, :4].contiguous()
     with marked("graph"):
         graph = capture(lambda: x.add_(1).mul_(2))
@@ -39,7 +39,7 @@ def test_counts_and_refusals():
     assert outcome.result == [[8, 6], 2]
     assert (eager.copies_to_device, eager.copies_to_host, eager.synchronizations) == (1, 1, 2)
     assert eager.held_gib == 1 and 2 <= eager.peak_gib == outcome.peak_gib < 2.1
-    assert "cudnnConvolutionForward" in library.kernel_names and any("cublas" in name for name in library.kernel_names)
+    assert "cudnnBackendExecute" in library.kernel_names and any("cublas" in name for name in library.kernel_names)
     assert (graph.captures, graph.replays, graph.replayed_kernels) == (1, 3, 6)
     assert not graph.violations
     assert refused.captures == 0 and refused.violations == ["cudaStreamSynchronize during a capture"]

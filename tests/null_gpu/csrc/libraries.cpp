@@ -1,4 +1,5 @@
-// cuBLAS, and cuDNN's convolutions through its older interface. A call counts as one kernel and needs no workspace.
+// cuBLAS, and cuDNN's convolutions. A call counts as one kernel and needs no workspace.
+#include <cstdint>
 #include <cstring>
 
 #include "null_gpu.h"
@@ -10,14 +11,9 @@ struct Handle {
   cudaStream_t stream = nullptr;
 };
 
-struct Algorithm {  // cudnnConvolutionFwdAlgoPerf_t, and the two backward ones
-  int algorithm = 1, status = 0;
-  float milliseconds = 1;
-  size_t workspace = 0;
-  int is_deterministic = 1, math_type = 1, reserved[3] = {};
-};
-
 constexpr size_t kHeuristicBytes = 96;  // sizeof(cublasLtMatmulHeuristicResult_t)
+constexpr int kInt64 = 3;               // CUDNN_TYPE_INT64
+constexpr int kEngines = 202;           // CUDNN_ATTR_ENGINEHEUR_RESULTS
 
 int create(Handle** handle) {
   *handle = new Handle;
@@ -33,18 +29,6 @@ int set_stream(Handle* handle, cudaStream_t stream) {
 
 #define KERNEL(name) \
   int name(Handle* handle) { return enqueue(handle->stream, "kernel", #name); }
-
-#define CONVOLUTION(pass)                                                                                              \
-  KERNEL(cudnnConvolution##pass)                                                                                       \
-  int cudnnGetConvolution##pass##Algorithm_v7(Handle*, void*, void*, void*, void*, int, int* count, Algorithm* best) { \
-    *count = 1;                                                                                                        \
-    *best = {};                                                                                                        \
-    return 0;                                                                                                          \
-  }                                                                                                                    \
-  int cudnnGetConvolution##pass##WorkspaceSize(Handle*, void*, void*, void*, void*, int, size_t* workspace) {          \
-    *workspace = 0;                                                                                                    \
-    return 0;                                                                                                          \
-  }
 
 extern "C" {
 
@@ -79,9 +63,23 @@ KERNEL(cublasSgemv_v2);
 KERNEL(cublasDgemm_v2);
 KERNEL(cublasDgemmStridedBatched);
 KERNEL(cudnnBatchNormalizationForwardInference);
-CONVOLUTION(Forward);
-CONVOLUTION(BackwardData);
-CONVOLUTION(BackwardFilter);
+KERNEL(cudnnBackendExecute);
+
+int cudnnBackendCreateDescriptor(int, const void** descriptor) {
+  *descriptor = &kEngines;  // anything but null
+  return 0;
+}
+
+int cudnnBackendSetAttribute() { return 0; }
+int cudnnBackendFinalize() { return 0; }
+int cudnnBackendDestroyDescriptor() { return 0; }
+
+// There is one engine. Its numbers are zero, and its lists are empty.
+int cudnnBackendGetAttribute(void*, int name, int type, int64_t room, int64_t* count, int64_t* numbers) {
+  if (count) *count = name == kEngines || type == kInt64;
+  if (type == kInt64 && room > 0) *numbers = 0;
+  return 0;
+}
 
 }  // extern "C"
 }  // namespace null_gpu

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import colofast
-from colofast.kernels import launch
+from colofast.kernels import tables
 from colofast.models.endogen.model import EndoGen
 from colofast.models.endogen.transformer import rope_table
 from colofast.ops.decode_layer import LayerWeights, decode_layer_, decode_logits
@@ -22,7 +22,7 @@ def on_kernels(route=None, **configs):
     if route is not None:
         configs["decode_route"] = {"route": ROUTES[route]}
     table = {name: SimpleNamespace(get=lambda key, default, config=config: config) for name, config in configs.items()}
-    with colofast.backend("triton"), mock.patch.object(launch, "config_table", lambda _: table):
+    with colofast.backend("triton"), mock.patch.object(tables, "config_table", lambda _: table):
         yield
 
 

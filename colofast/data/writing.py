@@ -50,9 +50,13 @@ def save_clips(
 
 
 def save_streams(
-    clips: Collection[Iterable[np.ndarray]], path: str | Path, *, fps: float = 8.0, details: str = "",
+    clips: Collection[Iterable[np.ndarray]],
+    path: str | Path,
+    *,
+    fps: float = 8.0,
+    details: str = "",
     overwrite: bool = False,
-) -> list[Path]:  # fmt: skip
+) -> list[Path]:
     """`save_clips` of finite iterables of frames. Each frame is written as it comes, except onto a contact sheet."""
     check_fps(fps)
     targets = output_paths(path, len(clips), overwrite=overwrite)

@@ -1,11 +1,16 @@
 """The class swap: a module gets a subclass of its own class, and keeps everything else that it holds."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, ClassVar, SupportsIndex
 
+import torch
 from torch import nn
+
+from colofast.nn.guards import has_own
+from colofast.ops.backend import current_backend, transform_obstacle
 
 
 class Patched(nn.Module):
@@ -15,6 +20,17 @@ class Patched(nn.Module):
     """
 
     _swapped_from: ClassVar[tuple[type["Patched"], type[nn.Module]]]
+    unpatched_class: ClassVar[type[nn.Module]]
+
+    def steps_aside(self) -> bool:
+        """Whether the class's own forward must run: someone replaced it or its checkpointing, or a transform is on.
+
+        Under a forced back end the ops are reached all the same, so that they can refuse.
+        """
+        original = self.unpatched_class
+        if not has_own(original, "forward", original.forward) or has_own_checkpointing(self):
+            return True
+        return bool(transform_obstacle() or torch.compiler.is_exporting()) and current_backend() in ("auto", "torch")
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The combined class cannot be imported by name, so pickle and deepcopy rebuild it from its two halves.
@@ -22,6 +38,17 @@ class Patched(nn.Module):
 
     def before_unpatch(self) -> None:
         """Puts right anything that the module's own class would not expect to find."""
+
+
+def has_own_checkpointing(module: nn.Module) -> bool:
+    """Whether a user's function checkpoints the blocks of diffusers' `module`, and so must be handed them.
+
+    It may choose by the block, or be reentrant, which our deferred biases would not survive.
+    """
+    function = module.__dict__.get("gradient_checkpointing") and module.__dict__.get("_gradient_checkpointing_func")
+    return (
+        bool(function) and not getattr(function, "__module__", "").startswith("diffusers.") and torch.is_grad_enabled()
+    )
 
 
 @dataclass(frozen=True)
@@ -55,8 +82,18 @@ def patched_class(mixin: type[Patched], original: type[nn.Module]) -> type[Patch
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     bases = (mixin, original)
     if bases not in _classes:
-        _classes[bases] = type(original.__name__, bases, {**names, "_swapped_from": bases})
+        own = {"_swapped_from": bases, "unpatched_class": original, "forward": _guarded(mixin, original)}
+        _classes[bases] = type(original.__name__, bases, {**names, **own})
     return _classes[bases]
+
+
+def _guarded(mixin: type[Patched], original: type[nn.Module]) -> Callable[..., Any]:
+    @functools.wraps(mixin.forward)
+    def forward(self: Patched, *args: Any, **kwargs: Any) -> Any:
+        return (original if self.steps_aside() else mixin).forward(self, *args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace()  # torch.compile counts its recompilations by code object
+    return forward
 
 
 def _new_patched(mixin: type[Patched], original: type[nn.Module]) -> Patched:

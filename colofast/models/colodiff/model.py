@@ -70,9 +70,14 @@ class Block(nn.Module):
         self.mlp = GeluMLP(config.width, 4 * config.width)
 
     def forward(
-        self, x: Tensor, pending: GatedBranch, modulation: Sequence[Tensor], embed: Tensor | None, code: Tensor | None,
+        self,
+        x: Tensor,
+        pending: GatedBranch,
+        modulation: Sequence[Tensor],
+        embed: Tensor | None,
+        code: Tensor | None,
         fp8: Fp8Block | None,
-    ) -> tuple[Tensor, GatedBranch]:  # fmt: skip
+    ) -> tuple[Tensor, GatedBranch]:
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
         if fp8 is None:
             x, normed = ops.modulated_norm(x, shift1, scale1, *pending, code=code)

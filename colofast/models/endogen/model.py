@@ -31,9 +31,15 @@ class EndoGen(Transformer):
     """
 
     def generate(
-        self, labels: Tensor, guidance_scale: float = 1.0, top_k: int = 2000, top_p: float = 1.0,
-        temperature: float = 1.0, generator: Generators = None, progress: decoding.Progress | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        labels: Tensor,
+        guidance_scale: float = 1.0,
+        top_k: int = 2000,
+        top_p: float = 1.0,
+        temperature: float = 1.0,
+        generator: Generators = None,
+        progress: decoding.Progress | None = None,
+    ) -> Tensor:
         """Draws each clip's tokens, one at a time. The defaults and the filters are those of the released code.
 
         It runs in the weights' dtype, and ignores autocast, dropout and SAT. Logits that overflow raise a ValueError.

@@ -13,7 +13,7 @@ from diffusers.models.transformers.latte_transformer_3d import LatteTransformer3
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_plain, is_plain_linear, run_linear
+from colofast.nn.guards import is_plain, is_plain_linear, is_stock, run_linear
 from colofast.patching.diffusers_checks import attention_objection, foreign_forward
 from colofast.patching.latte import blocks as video_blocks
 from colofast.patching.latte.blocks import TakesFrames, ignores_layout, is_idle, takes_frames
@@ -66,7 +66,7 @@ class FusedFeedForward(Patched):
         act, drop, out, *rest = self.net
         if args or kwargs or rest or not (is_plain(act, GELU) and act.approximate == "tanh" and is_idle(drop)):
             return super().forward(hidden_states, *args, **kwargs)
-        if not (is_plain_linear(act.proj) and is_plain_linear(out)):
+        if not (is_stock(act, "gelu") and is_plain_linear(act.proj) and is_plain_linear(out)):
             return super().forward(hidden_states)
         return ops.gelu_mlp(hidden_states, act.proj.weight, act.proj.bias, out.weight, out.bias)
 
@@ -191,7 +191,7 @@ def _block_objection(block: Any) -> str | None:
 
 
 _LAYERS = (
-    (Attention, FusedAttention, "fused attention", attention_objection),
+    (Attention, FusedAttention, "fused attention, while it has diffusers' own processor", lambda _: None),
     (FeedForward, FusedFeedForward, video_blocks.MLP_GAIN, _feed_forward_objection),
     (BasicTransformerBlock, FusedBlock, video_blocks.BLOCK_GAIN, _block_objection),
 )

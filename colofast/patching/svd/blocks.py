@@ -18,6 +18,7 @@ from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder.blocks import run_attention, run_downsample, run_upsample
 from colofast.patching.autoencoder.pending import Pending, call_layer, channels_last
 from colofast.patching.svd.layers import Conditions, VideoLayer
+from colofast.patching.swap import has_own_checkpointing
 
 _UNET_BLOCKS = (
     stock.CrossAttnDownBlockSpatioTemporal,
@@ -81,7 +82,9 @@ def run_decoder_block(block: Any, x: Tensor, images: Tensor) -> Tensor:
 
 
 def _is_walked(block: Any, classes: tuple[type, ...]) -> bool:
-    return type(block) in classes and not is_observed(block) and isinstance(block.resnets[-1], VideoLayer)
+    if type(block) not in classes or is_observed(block) or has_own_checkpointing(block):
+        return False
+    return isinstance(last := block.resnets[-1], VideoLayer) and not last.steps_aside()
 
 
 def _call_unet_block(block: Any, x: Tensor, conditions: Conditions, **more: Any) -> Any:
@@ -110,7 +113,7 @@ def _run_pair(block: Any, resnet: Any, attention: Any, x: Tensor, conditions: Co
 
 
 def _run_resnet(resnet: Any, x: Tensor, *fields: Any) -> Tensor:
-    """The conditions come flat, so that a reentrant checkpoint sees their tensors."""
+    """The conditions come flat, as a checkpoint takes them."""
     conditions = Conditions(*fields)
     if _is_fused(resnet):
         return resnet.fused(_prepared(x), conditions)

@@ -16,7 +16,7 @@ from diffusers.models.resnet import AlphaBlender, ResnetBlock2D, TemporalResnetB
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_observed
+from colofast.nn.guards import is_observed, is_stock
 from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder.pending import channels_last
 from colofast.patching.clip_cache import Derive, afresh
@@ -25,7 +25,8 @@ from colofast.patching.latte.blocks import is_dropping
 from colofast.patching.swap import Patched
 
 _TORCH_LAYERS = (nn.ModuleList, nn.Dropout, nn.SiLU, nn.LayerNorm, nn.GroupNorm)
-_STOCK = (*_TORCH_LAYERS, FeedForward, GEGLU, TimestepEmbedding, Timesteps, AlphaBlender)
+_STOCK = (*_TORCH_LAYERS, FeedForward, TimestepEmbedding, Timesteps)
+_HELPERS = {GEGLU: "gelu", AlphaBlender: "get_alpha"}  # methods that are skipped along with `forward`
 
 
 class Conditions(NamedTuple):
@@ -52,7 +53,7 @@ class VideoLayer(Patched):
     """A layer that is fused as a whole, or else runs diffusers' own forward."""
 
     def is_fused(self) -> bool:
-        return objection(self) is None
+        return not self.steps_aside() and objection(self) is None
 
     def fused(self, x: Tensor, conditions: Conditions) -> Tensor:
         """Takes and gives channels-last activations, in autocast's dtype."""
@@ -104,6 +105,8 @@ def _unusual(part: Any) -> str | None:
         usual = part.is_res
     elif kind is nn.LayerNorm:
         usual = part.bias is not None
+    elif kind in _HELPERS:
+        usual = is_stock(part, _HELPERS[kind])
     else:
         usual = kind in _STOCK
     return None if usual else f"it holds a {kind.__name__} that SVD does not"

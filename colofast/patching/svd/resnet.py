@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import is_plain
+from colofast.nn.guards import is_plain, is_stock
 from colofast.ops.backend import compute_dtype
 from colofast.patching.autoencoder.blocks import run_resnet
 from colofast.patching.autoencoder.pending import Pending, add_biases, channels_last, fused_norm, run_norm
@@ -60,17 +60,17 @@ def _norm_and_conv(
     norm: nn.Module, activation: nn.Module, conv: Any, h: Pending, size: torch.Size, derive: Derive
 ) -> tuple[Pending, Pending]:
     """`h` with its residual added in, and the convolution along the frames of its activated norm."""
-    is_stock = (
+    is_usual = (
         is_plain(conv, nn.Conv3d)
         and (conv.kernel_size, conv.padding, conv.padding_mode) == ((3, 1, 1), (1, 0, 0), "zeros")
         and (conv.stride, conv.dilation, conv.groups) == ((1, 1, 1), (1, 1, 1), 1)
-        and "_conv_forward" not in conv.__dict__
+        and is_stock(conv, "_conv_forward")
     )
-    if is_stock and (fused := fused_norm(norm, activation, conv, h.x)):
+    if is_usual and (fused := fused_norm(norm, activation, conv, h.x)):
         total = h.total()
         return Pending(total), Pending(ops.fused_conv(total, conv.weight.squeeze(4), conv.bias, norm=fused))
     h, clips = run_norm(norm, h, activation)
-    if not is_stock:
+    if not is_usual:
         return h, Pending(conv(clips.unflatten(3, size)).flatten(3))
     weight = derive(_flat_weight, conv.weight, compute_dtype(conv.weight))
     return h, Pending(F.conv2d(clips, weight, padding=(1, 0)), conv.bias)

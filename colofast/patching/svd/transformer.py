@@ -65,7 +65,7 @@ class FusedTransformer(VideoLayer):
 
 
 def _spatial_block(block: Any, tokens: Tensor, *conditions: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    """`_block` with flat arguments and results, as a reentrant checkpoint needs them."""
+    """`_block` with flat arguments and results, as a checkpoint takes them."""
     path, branch = _block(block, Path(tokens), None, Conditions(*conditions), across_frames=False)
     return path.x, path.offset, branch
 

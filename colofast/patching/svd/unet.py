@@ -88,7 +88,7 @@ def run_unet(
     """
     conditions = _conditions(unet, sample, timestep, context, added_time_ids)
     after = after_block or (lambda name, x: x)
-    is_patched, x = isinstance(unet, FusedUNet), sample.flatten(0, 1)
+    is_patched, x = isinstance(unet, FusedUNet) and not unet.steps_aside(), sample.flatten(0, 1)
     if is_patched:
         x = run_conv(unet.conv_in, x.contiguous(memory_format=torch.channels_last), conditions.derive).total()
     else:

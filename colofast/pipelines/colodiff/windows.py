@@ -68,9 +68,15 @@ class _Continuation:
         is_told = context is not None and continues_clips(config)
         level = config.context_noise // 2  # the middle of what training gave
         denoiser = Denoiser(
-            self._pipe, self._workspace, self._shape, [settings.labels], settings.steps, settings.guidance_scale,
-            context_frames=count if is_told else 0, context_timestep=level,
-        )  # fmt: skip
+            self._pipe,
+            self._workspace,
+            self._shape,
+            [settings.labels],
+            settings.steps,
+            settings.guidance_scale,
+            context_frames=count if is_told else 0,
+            context_timestep=level,
+        )
         given = _noised(context, noise, level) if context is not None and is_told and level else context
         for index, step in enumerate(settings.steps):
             self._controls.check_open()

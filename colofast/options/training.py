@@ -29,6 +29,7 @@ class LoopSettings(Options):
     max_grad_norm: float = _amount(1.0, "Clip gradients to this norm; 0 does not.")
     ema_decay: float = _amount(0.9999, "Decay of the saved weight average, once warm.")
     precision: Precision | None = changeable(None, "Of the activations.", shown="bf16 on a GPU, fp32 on a CPU")
+    cuda_graph: bool = changeable(True, "On one GPU, replay each step from a CUDA graph.")
     seed: int = option(0, "Seeds the weights, the order of clips and all noise.", least=0, most=2**64)
     log_every: int = _count(50, "Steps between rows of log.csv.")
     save_every: int = _count(1000, "Steps between checkpoints.")

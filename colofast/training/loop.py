@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -62,26 +63,26 @@ def fit(
                 own = torch.stack([torch.stack(losses).mean(), losses[0].new_tensor(stop.is_set())])
                 loss, stopping = accelerator.reduce(own, "mean").tolist()
                 losses.clear()
-                if not math.isfinite(loss) or ((scheduled or stopping) and not trainer.is_finite()):
+                if not math.isfinite(loss) or ((scheduled or stopping) and not trainer.with_room(trainer.is_finite)):
                     _stop_diverged(state.step, "the loss or a weight is not finite")
                 state.log.append({"step": state.step, "loss": loss})
                 note = f"loss {loss:.4f}"
                 if scheduled and len(held_out):
-                    _validate(trainer, held_out, state)
+                    trainer.with_room(partial(_validate, trainer, held_out, state))
                 if scheduled and (cause := divergence(state.log)):
                     _stop_diverged(state.step, cause)
                 if board:
                     row = {name: value for name, value in state.log[-1].items() if name != "step"}
                     board.add_scalars(state.step, row | {"learning_rate": settings.learning_rate_at(state.step - 1)})
             if scheduled or stopping:
-                _save(trainer, run, state, board)
+                trainer.with_room(partial(_save, trainer, run, state, board))
             advance(note)
             if stopping:
                 logger.info("Stopped and saved at step %d; add --resume to continue", state.step)
                 raise KeyboardInterrupt
             if board and settings.sample_every and (is_last or state.step % settings.sample_every == 0):
                 with trainer.averaged():
-                    board.add_samples(state.step, settings.sample_clips)
+                    trainer.with_room(partial(board.add_samples, state.step, settings.sample_clips))
             if scheduled and _stops_early(trainer, state):
                 break
 

@@ -29,19 +29,28 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """For matrices, with Nesterov momentum. `torch.optim.Muon` multiplies in bf16 on every device."""
 
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+    # A `GradScaler` then sets `found_inf` for each step, and does not read it back. Call its `unscale_` first.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float | Tensor, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": torch.as_tensor(lr), "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        overflowed = self.found_inf > 0 if hasattr(self, "found_inf") else None
         for group in self.param_groups:
+            rate = group["lr"] if overflowed is None else group["lr"].masked_fill(overflowed, 0)
+            kept, length = 1 - rate * group["weight_decay"], rate * _ADAMW_RMS
             for weight in group["params"]:
                 if weight.grad is not None:
-                    self._update(weight, weight.grad, group["lr"], group["weight_decay"])
+                    direction = self._direction(weight, weight.grad, overflowed)
+                    weight.mul_(kept).addcmul_(direction, length * math.sqrt(max(weight.shape)), value=-1)
 
-    def _update(self, weight: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
+    def _direction(self, weight: Tensor, gradient: Tensor, overflowed: Tensor | None) -> Tensor:
+        """Its RMS is about 1 / sqrt(longer side)."""
         if not (state := self.state[weight]):
             state["momentum_buffer"] = torch.zeros_like(weight)
-        average = state["momentum_buffer"].lerp_(gradient, 1 - MOMENTUM)
-        direction = orthogonalised(gradient.lerp(average, MOMENTUM))  # its RMS is about 1 / sqrt(longer side)
-        weight.mul_(1 - rate * decay).sub_(direction, alpha=rate * _ADAMW_RMS * math.sqrt(max(weight.shape)))
+        average = state["momentum_buffer"]
+        if overflowed is not None:
+            gradient = torch.where(overflowed, average, gradient)  # which leaves the average as it is
+        return orthogonalised(gradient.lerp(average.lerp_(gradient, 1 - MOMENTUM), MOMENTUM))

@@ -15,11 +15,15 @@ _STATE = {AdamW: ("step", "exp_avg", "exp_avg_sq"), Muon: ("momentum_buffer",)}
 
 
 def build_optimizers(model: nn.Module, settings: LoopSettings) -> list[Optimizer]:
-    """Between them they hold each trainable weight once. Only matrices decay."""
-    rate, decay = settings.learning_rate, settings.weight_decay
+    """Between them they hold each trainable weight once. Only matrices decay.
+
+    The learning rate is a tensor beside the weights, so that a CUDA graph reads it afresh.
+    """
     linear = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
     for_muon = linear if settings.optimizer == "muon" else set()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    precision = torch.float64 if weights[0].is_cpu else torch.float32  # as the fused kernels take it
+    rate, decay = weights[0].new_full((), settings.learning_rate, dtype=precision), settings.weight_decay
     optimizers: list[Optimizer] = []
     if rest := [weight for weight in weights if weight not in for_muon]:
         groups = [

@@ -1,7 +1,8 @@
-"""One optimiser step, and the state that it changes."""
+"""A model in training, and the state that its steps change."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,12 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from colofast.devices import half_dtype
 from colofast.options import DTYPE_NAMES, LoopSettings
-from colofast.training.examples.batches import Batch, SeedUse, torch_seed
-from colofast.training.optimizers import WeightAverage, build_optimizers, restore_optimizer_state
+from colofast.training.eager_step import EagerStep
+from colofast.training.examples.batches import Batch
+from colofast.training.graphed_step import GraphedStep, has_graphs
+from colofast.training.optimizers import WeightAverage, restore_optimizer_state
 
 Loss = Callable[[Callable[..., torch.Tensor], Batch], torch.Tensor]
 """The mean over a batch, with no host sync. Its first argument is the model, wrapped for several processes."""
@@ -29,54 +33,44 @@ def _compute_dtype(settings: LoopSettings, device: torch.device) -> torch.dtype:
     """The type of the activations. Weights, gradients and the optimiser's state are always fp32."""
     if settings.precision:
         return getattr(torch, DTYPE_NAMES[settings.precision])
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return half_dtype(device) if device.type == "cuda" else torch.float32
+
+
+def _mixed_loss(
+    loss: Loss, device: torch.device, dtype: torch.dtype, forward: Callable[..., torch.Tensor], batch: Batch
+) -> torch.Tensor:
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        return loss(forward, batch)
 
 
 class Trainer:
-    """The optimisers, mixed precision and the weight average. A step never waits for the device."""
+    """The optimisers, mixed precision and the weight average. Once under way, a step never waits for the device."""
 
     def __init__(self, objective: Objective, settings: LoopSettings, accelerator: Accelerator, device: torch.device):
         self.objective, self.settings, self.accelerator, self.device = objective, settings, accelerator, device
         self.dtype = _compute_dtype(settings, device)
         model = objective.model.to(device).train()
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.forward = accelerator.prepare_model(model, device_placement=False)
         self.average = WeightAverage(self.parameters, settings.ema_decay)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.optimizers = build_optimizers(model, settings)
-        self._groups = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
-        self._optimizer_of = {weight: optimizer for optimizer, group in self._groups for weight in group["params"]}
+        self._loss = partial(_mixed_loss, objective.loss, device, self.dtype)
+        in_graph = settings.cuda_graph and accelerator.num_processes == 1 and has_graphs(device)
+        self._step = (GraphedStep if in_graph else EagerStep)(model, self._loss, settings, accelerator, self.dtype)
+        self.with_room = self._step.with_room
+        self._optimizer_of = {
+            weight: optimizer
+            for optimizer in self._step.optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
 
     def step(self, batch: Batch, step: int) -> torch.Tensor:
         """Takes step number `step`, counted from 0, and returns its loss on the device.
 
         `batch` is this process's share, with the samples of each pass together.
         """
-        settings, accelerator, passes = self.settings, self.accelerator, self.settings.accumulation_steps
-        for _, group in self._groups:
-            group["lr"] = settings.learning_rate_at(step)
-        parts = {key: tensor.chunk(passes) for key, tensor in batch.items()}
-        losses = []
-        for number in range(passes):
-            # For a model with dropout of its own. A pass gets the same seed whichever process makes it.
-            index = (step * accelerator.num_processes + accelerator.process_index) * passes + number
-            torch.manual_seed(torch_seed(settings.seed, SeedUse.MODEL, index))
-            with accelerator.no_sync(self.forward) if number < passes - 1 else nullcontext():
-                loss = self._loss(self.forward, {key: chunks[number] for key, chunks in parts.items()})
-                self.scaler.scale(loss / passes).backward()
-            losses.append(loss.detach())
-        if settings.max_grad_norm:
-            for optimizer in self.optimizers:
-                self.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm)
-        for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
-        self.scaler.update()
-        self.average.update(step)
-        return torch.stack(losses).mean()
+        loss = self._step(batch, step)
+        self.average.update(step)  # outside any graph: torch's one call for all weights takes its decay from the host
+        return loss
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -109,7 +103,7 @@ class Trainer:
             moments = self._optimizer_of[weight].state.get(weight, {})
             tensors = {"weight": weight, "average": self.average.weights[name], **moments}
             state |= {f"{name}/{kind}": tensor.detach().contiguous() for kind, tensor in tensors.items()}
-        if scaler := self.scaler.state_dict():
+        if scaler := self._step.scaler.state_dict():
             state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
         return state
 
@@ -119,11 +113,9 @@ class Trainer:
             weight.copy_(state[f"{name}/weight"])
             self.average.weights[name].copy_(state[f"{name}/average"])
             restore_optimizer_state(self._optimizer_of[weight], weight, name, state)
-        if "loss_scale" in state and self.scaler.is_enabled():
+        self._step.forget()
+        scaler = self._step.scaler
+        if "loss_scale" in state and scaler.is_enabled():
             scale, steps_since_change = state["loss_scale"].tolist()
             restored = {"scale": scale, "_growth_tracker": int(steps_since_change)}
-            self.scaler.load_state_dict(self.scaler.state_dict() | restored)
-
-    def _loss(self, forward: Callable[..., torch.Tensor], batch: Batch) -> torch.Tensor:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self.objective.loss(forward, batch)
+            scaler.load_state_dict(scaler.state_dict() | restored)

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def test_convolution_rewrites_are_exact(count, inputs, outputs, height, width):
     x = torch.randn(count, height, width, inputs, dtype=torch.float64).movedim(-1, 1)
     weight = torch.randn(outputs, inputs, 3, 3, dtype=torch.float64)
     enlarged = F.interpolate(x, scale_factor=2.0)
-    torch.testing.assert_close(rewrites.upsample_conv(x, weight), F.conv2d(enlarged, weight, padding=1))
+    torch.testing.assert_close(rewrites.transposed_conv(x, weight), F.conv2d(enlarged, weight, padding=1))
     total = F.conv2d(x.contiguous(), weight, padding=1)
     torch.testing.assert_close(rewrites.narrow_conv(x, weight), total)
     expected = total + F.conv2d(x, weight[..., :1, :1])
@@ -119,6 +120,14 @@ def test_no_separate_pass_is_left(device):
     assert seen.counts["residual_add"] == seen.counts["addmm_"] == seen.counts["col2im"] == 1
     assert not {"native_group_norm", "silu", "upsample_nearest2d", "_local_scalar_dense"} & set(seen.counts)
     assert decoded.is_contiguous()
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_upsampling_takes_the_measured_route(monkeypatch, taken):
+    monkeypatch.setattr(rewrites, "route", lambda name, key, *_: {"channels=16": taken}[key])
+    monkeypatch.setattr(F, "conv_transpose2d", Mock(wraps=F.conv_transpose2d))
+    assert_same(*pair())
+    assert F.conv_transpose2d.called == taken
 
 
 def test_report_and_unpatch():

@@ -18,6 +18,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from colofast.nn.guards import any_observed, is_plain, run_linear
+from colofast.ops.backend import current_backend, triton_obstacle
 from colofast.patching.autoencoder import rewrites
 from colofast.patching.autoencoder.pending import (
     Pending,
@@ -47,13 +48,15 @@ def plan(module: Any) -> Iterator[Decision]:
     else:
         yield Swap(module, FusedDecoder, f"{_GAIN}, and upsampling folded into its convolution")
 
+Step = Callable[[Any, Pending], Pending]
+
 
 class FusedEncoder(Patched):
     down_blocks: nn.ModuleList
     mid_block: nn.Module
 
     def forward(self, sample: Tensor) -> Tensor:
-        if sample.dim() != 4:
+        if not _is_worth_fusing(sample):
             return super().forward(sample)
         return _run(self, [*self.down_blocks, self.mid_block], sample)
 
@@ -63,24 +66,37 @@ class FusedDecoder(Patched):
     up_blocks: nn.ModuleList
 
     def forward(self, sample: Tensor, latent_embeds: Tensor | None = None) -> Tensor:
-        if sample.dim() != 4 or latent_embeds is not None:
+        if not _is_worth_fusing(sample) or latent_embeds is not None:
             return super().forward(sample, latent_embeds)
         return _run(self, [self.mid_block, *self.up_blocks], sample)
+
+
+def _is_worth_fusing(sample: Tensor) -> bool:
+    """Not on a GPU without our norm, such as a T4: torch's own copies channels-last images to and fro."""
+    lacks_norm = sample.is_cuda and current_backend() != "triton" and triton_obstacle(sample) is not None
+    return sample.dim() == 4 and not lacks_norm
 
 
 def _run(coder: Any, blocks: list[nn.Module], sample: Tensor) -> Tensor:
     h = run_conv(coder.conv_in, sample.contiguous(memory_format=torch.channels_last))
     for block in blocks:
         if torch.is_grad_enabled() and coder.gradient_checkpointing:
-            h = Pending(*coder._gradient_checkpointing_func(partial(_block, block), *h))
+            h = Pending(*coder._gradient_checkpointing_func(partial(_checkpointed, block), h.x, h.bias, h.residual))
         else:
-            h = _block(block, *h)
+            for step, layer in _steps(block):  # here, since a call for the block would keep its input alive
+                h = step(layer, h)
     return run_head(coder.conv_norm_out, coder.conv_act, coder.conv_out, h)
 
 
-def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Pending:
-    h = Pending(x, bias, residual)
-    steps: list[tuple[Callable[[Any, Pending], Pending], nn.Module | None]]
+def _checkpointed(block: nn.Module, *parts: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    h = Pending(*parts)
+    for step, layer in _steps(block):
+        h = step(layer, h)
+    return h.x, h.bias, h.residual
+
+
+def _steps(block: Any) -> list[tuple[Step, nn.Module]]:
+    steps: list[tuple[Step, nn.Module | None]]
     if is_plain(block, UNetMidBlock2D):
         steps = [(run_resnet, block.resnets[0])]
         for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
@@ -92,11 +108,8 @@ def _block(block: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None) 
         steps = [(run_resnet, layer) for layer in block.resnets]
         steps += [(run_downsample, layer) for layer in block.downsamplers or ()]
     else:
-        return call_layer(block, h)
-    for step, layer in steps:
-        if layer is not None:
-            h = step(layer, h)
-    return h
+        steps = [(call_layer, block)]
+    return [(step, layer) for step, layer in steps if layer is not None]
 
 
 def run_resnet(block: Any, h: Pending, time: Tensor | None = None, derive: Derive = afresh) -> Pending:

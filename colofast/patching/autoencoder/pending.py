@@ -4,7 +4,8 @@ On a CPU the convolution takes in the norm before it and the adding after it, an
 Each step asks, on every call, whether its layer is the stock one. One with an adapter or a hook is called as a module.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +23,27 @@ from colofast.patching.latte.blocks import is_idle
 _NARROW = 4  # output channels up to which a convolution is better done as a matrix product
 
 
-class Pending(NamedTuple):
-    """The activation `x + bias + residual`, not yet added up."""
+@dataclass(eq=False)
+class Pending:
+    """The activation `x + bias + residual`, not yet added up.
+
+    Once it has been, the sum takes the place of the parts. That frees them, though callers still hold this object.
+    """
 
     x: Tensor
     bias: Tensor | None = None
     residual: Tensor | None = None
 
+    def settle(self, total: Tensor) -> None:
+        self.x, self.bias, self.residual = total, None, None
+
     def total(self) -> Tensor:
-        if self.residual is None:
-            return self.x if self.bias is None else self.x + self.bias.to(self.x.dtype)[..., None, None]
-        return self.x + self.residual if self.bias is None else ops.residual_add(self.x, self.residual, self.bias)
+        x, bias, residual = self.x, self.bias, self.residual
+        if residual is not None:
+            self.settle(x + residual if bias is None else ops.residual_add(x, residual, bias))
+        elif bias is not None:
+            self.settle(x + bias.to(x.dtype)[..., None, None])
+        return self.x
 
 
 def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tuple[Pending, Tensor]:
@@ -45,9 +56,8 @@ def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tupl
             x = ops.group_norm_silu(*arguments, input_bias=h.bias, silu=silu)
         else:
             total, x = ops.group_norm_silu(*arguments, input_bias=h.bias, residual=h.residual, silu=silu)
-            h = Pending(total)
+            h.settle(total)
     else:
-        h = Pending(h.total())
         x = call_layer(norm, h).x
     return h, x if silu or activation is None else call_layer(activation, Pending(x)).x
 
@@ -111,8 +121,9 @@ def run_residual_block(
 
     skip, x = run_norm(block.norm1, h, activation)
     h = run_conv(conv1, x, derive)
-    del x  # the largest activations are alive here; the next norm can have this one's memory
-    _, x = run_norm(block.norm2, Pending(h.x, add_biases(h.bias, time)), activation)
+    del x  # the largest activations are alive here, so each goes before the next is made
+    x = run_norm(block.norm2, Pending(h.x, add_biases(h.bias, time)), activation)[1]
+    del h
     return add_shortcut(conv2, x if dropout is None else call_layer(dropout, Pending(x)).x, shortcut, skip, derive)
 
 

@@ -1,20 +1,37 @@
 """Exact rewrites of an autoencoder's layers. Convolutions take channels-last images and leave out the bias."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from colofast import ops
+from colofast.kernels.tables import bucket, route
 from colofast.ops import native
 from colofast.ops.backend import capability
 from colofast.patching.clip_cache import Derive, afresh
 
 _FLASH_HEAD_DIM = 256  # the widest head that SDPA's flash and cuDNN kernels take
-_QUERY_BLOCK = 8192  # keeps the scores about as large as the decoder's last activations, at any image size
+_QUERY_BLOCK = 2048  # keeps the scores smaller than the coder's largest activations, at any image size
+
+
+@torch.compiler.assume_constant_result
+def _is_transposed(channels: int, device: torch.device) -> bool:
+    return route("transposed_convolution", f"channels={bucket(channels)}", True, device)
 
 
 def upsample_conv(x: Tensor, weight: Tensor, derive: Derive = afresh) -> Tensor:
-    """Nearest 2x, then a padded 3x3 convolution, in 4/9 of the multiplications and without the enlarged input.
+    """Nearest 2x, then a padded 3x3 convolution, by whichever route is faster on the device."""
+    if _is_transposed(x.shape[1], x.device):
+        return transposed_conv(x, weight, derive)
+    # Not `F.interpolate`, whose channels-last kernel refuses 2³¹ elements (pytorch#141831).
+    squares = x.movedim(1, -1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)  # (N, H, 2, W, 2, C)
+    return F.conv2d(squares.contiguous().flatten(3, 4).flatten(1, 2).movedim(-1, 1), weight, padding=1)
+
+
+def transposed_conv(x: Tensor, weight: Tensor, derive: Derive = afresh) -> Tensor:
+    """`upsample_conv` in 4/9 of the multiplications and without the enlarged input.
 
     Each input pixel stands for a 2x2 square, so it reaches a 4x4 square of the output through the sum of four shifted
     copies of the kernel. That is a stride-2 transposed convolution.
@@ -59,8 +76,7 @@ def wide_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     trains = q.requires_grad or k.requires_grad or v.requires_grad
     if not (q.is_cuda and half and capability(q.device) >= (8, 0) and q.shape[-1] > _FLASH_HEAD_DIM) or trains:
         return F.scaled_dot_product_attention(q, k, v)
-    keys, values, blocks = k.flatten(0, 1).mT, v.flatten(0, 1), []
-    for queries in (q * q.shape[-1] ** -0.5).flatten(0, 1).split(_QUERY_BLOCK, dim=1):
-        weights = torch.bmm(queries, keys, out_dtype=torch.float32).softmax(-1).to(v.dtype)
-        blocks.append(weights @ values)
+    keys, values = k.flatten(0, 1).mT, v.flatten(0, 1)
+    parts = (q * q.shape[-1] ** -0.5).flatten(0, 1).chunk(math.ceil(q.shape[2] / _QUERY_BLOCK), dim=1)
+    blocks = [torch.bmm(queries, keys, out_dtype=torch.float32).softmax(-1).to(v.dtype) @ values for queries in parts]
     return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])

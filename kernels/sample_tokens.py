@@ -75,6 +75,7 @@ def _sample_tokens_kernel(
     logits_ptr: tl.tensor,
     null_ptr: tl.tensor,
     noise_ptr: tl.tensor,
+    held_ptr: tl.tensor,
     out_ptr: tl.tensor,
     stride_noise: tl.tensor,
     guidance: tl.tensor,
@@ -85,6 +86,9 @@ def _sample_tokens_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
+    if held_ptr is not None:
+        guidance, temperature = tl.load(held_ptr), tl.load(held_ptr + 1)
+        top_k, top_p = tl.load(held_ptr + 2), tl.load(held_ptr + 3)
     clip = tl.program_id(0).to(tl.int64)
     rows, cols = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_C)
     token = rows[:, None] * BLOCK_C + cols[None, :]
@@ -101,11 +105,11 @@ def _sample_tokens_kernel(
         row_noise = tl.load(noise_ptr + clip * stride_noise + rows)
         col_noise = tl.load(noise_ptr + clip * stride_noise + BLOCK_R + cols)
         highest = tl.max(scores)
-        if top_k is not None:
+        if top_k < VOCAB:
             lowest = tl.min(tl.where(token < VOCAB, scores, highest))
             scores = tl.where(scores >= _cutoff(scores, lowest, highest, top_k - 1, True), scores, float("-inf"))
         weights = tl.exp((scores - highest) / temperature)
-        if top_p is not None:
+        if top_p <= 1:
             weights = _keep_top_p(weights, top_p)
         row = _first_largest(tl.sum(weights, 1) * row_noise)
         col = _first_largest(tl.sum(tl.where(rows[:, None] == row, weights, 0.0), 0) * col_noise)
@@ -116,13 +120,17 @@ def sample_tokens_fwd(
     logits: Tensor,
     null: Tensor | None,
     noise: Tensor | None,
+    held: Tensor | None,
     table: tuple[int, int],
     guidance: float,
     temperature: float,
-    top_k: int | None,
-    top_p: float | None,
+    top_k: float,
+    top_p: float,
 ) -> Tensor:
-    """`table` is the (rows, columns) that the vocabulary is laid out in. Without `noise` the choice is greedy."""
+    """`table` is the (rows, columns) that the vocabulary is laid out in. Without `noise` the choice is greedy.
+
+    An infinite `top_k` or `top_p` cuts nothing. `held` is the last four arguments in fp32, and is read in their place.
+    """
     clips, vocab = logits.shape
     out = logits.new_empty(clips, dtype=torch.long)
     default = {"num_warps": min(max(table[0] * table[1] // 1024, 1), 16)}
@@ -133,11 +141,12 @@ def sample_tokens_fwd(
         logits_ptr=logits,
         null_ptr=null,
         noise_ptr=noise,
+        held_ptr=held,
         out_ptr=out,
         stride_noise=0 if noise is None else noise.stride(0),
         guidance=guidance,
         temperature=temperature,
-        top_k=None if top_k is None else float(top_k),
+        top_k=top_k,
         top_p=top_p,
         VOCAB=vocab,
         BLOCK_R=table[0],

@@ -22,6 +22,7 @@ if HAS_TRITON:
     from colofast.kernels.sample_tokens import LARGEST_VOCABULARY, sample_tokens_fwd
 
 FP32_RANGE = 1e-30, 1e30  # a temperature beyond it acts as its ends do, and would make 0 / 0 or inf / inf
+Setting = float | Tensor
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ class TokenSampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    def numbers(self, vocab: int) -> tuple[float, float, float, float]:
+        """Guidance, temperature, top-k and top-p, as they are computed with. A cut that is not made is infinite."""
+        return (
+            float(self.guidance_scale),
+            min(max(float(self.temperature), FP32_RANGE[0]), FP32_RANGE[1]),
+            float(self.top_k) if 0 < self.top_k < vocab else math.inf,
+            float(self.top_p) if self.top_p < 1 else math.inf,
+        )
 
 
 def _table(vocab: int) -> tuple[int, int]:
@@ -74,19 +84,27 @@ def _(scores: Tensor, k: int) -> Tensor:
     return scores.new_empty((scores.shape[0], 1))
 
 
-def _kth_largest(scores: Tensor, k: int) -> Tensor:
+def _kth_largest(scores: Tensor, k: Setting) -> Tensor:
+    if isinstance(k, Tensor):
+        place = (k.clamp(max=scores.shape[1]) - 1).long()
+        return scores.sort(descending=True).values.index_select(1, place[None])
     if scores.is_cpu and scores.numel() >= 4096:  # NumPy's selection is vectorised: several times faster than torch's
-        return _kth_largest_on_cpu(scores, k)
-    return scores.topk(k, sorted=False).values.amin(1, keepdim=True)
+        return _kth_largest_on_cpu(scores, int(k))
+    return scores.topk(int(k), sorted=False).values.amin(1, keepdim=True)
 
 
-def token_weights(scores: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
+def _matters(setting: Setting, neutral: float) -> bool:
+    """A step can be skipped only where the host knows that it does nothing."""
+    return isinstance(setting, Tensor) or setting != neutral
+
+
+def token_weights(scores: Tensor, temperature: Setting, top_k: Setting, top_p: Setting) -> Tensor:
     """Each token's probability, up to a factor for each clip."""
     weights = scores - scores.amax(1, keepdim=True)
-    (weights if temperature == 1 else weights.div_(temperature)).exp_()
-    if top_k is not None:
+    (weights.div_(temperature) if _matters(temperature, 1) else weights).exp_()
+    if _matters(top_k, math.inf):
         weights.mul_(torch.ge(scores, _kth_largest(scores, top_k), out=torch.empty_like(scores)))
-    if top_p is not None:
+    if _matters(top_p, math.inf):
         ordered, order = weights.sort(descending=True, stable=True)
         sums = ordered.cumsum(1)
         ordered[:, 1:] *= sums[:, :-1] <= top_p * sums[:, -1:]
@@ -95,9 +113,9 @@ def token_weights(scores: Tensor, temperature: float, top_k: int | None, top_p: 
 
 
 def sample_tokens_ref(
-    logits: Tensor, null: Tensor | None, noise: Tensor | None, guidance: float, temperature: float, top_k: int | None,
-    top_p: float | None,
-) -> Tensor:  # fmt: skip
+    logits: Tensor, null: Tensor | None, noise: Tensor | None, held: Tensor | None, *numbers: float
+) -> Tensor:
+    guidance, temperature, top_k, top_p = numbers if held is None else held.unbind()
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if null is not None:
         scores = null + guidance * (scores - null)
@@ -115,12 +133,18 @@ def sample_tokens_ref(
 
 @torch.library.custom_op("colofast::sample_tokens", mutates_args=())
 def _sample(
-    logits: Tensor, null: Tensor | None, noise: Tensor | None, guidance: float, temperature: float, top_k: int | None,
-    top_p: float | None,
-) -> Tensor:  # fmt: skip
+    logits: Tensor,
+    null: Tensor | None,
+    noise: Tensor | None,
+    held: Tensor | None,
+    guidance: float,
+    temperature: float,
+    top_k: float,
+    top_p: float,
+) -> Tensor:
     noise = noise if noise is None or noise.stride(1) == 1 else noise.contiguous()
-    table = _table(logits.shape[1])
-    return sample_tokens_fwd(logits.contiguous(), dense(null), noise, table, guidance, temperature, top_k, top_p)
+    tensors = logits.contiguous(), dense(null), noise, dense(held)
+    return sample_tokens_fwd(*tensors, _table(logits.shape[1]), guidance, temperature, top_k, top_p)
 
 
 @_sample.register_fake
@@ -133,10 +157,26 @@ def _apply(logits: Tensor, *rest: object) -> Ways:
     return on_triton(sample_tokens_ref, _sample, beyond(LARGEST_VOCABULARY, logits.shape[1], "a vocabulary"))
 
 
-def sample_tokens(logits: Tensor, noise: Tensor | None, sampling: TokenSampling, null: Tensor | None = None) -> Tensor:
-    """One token for each row of `logits` (B, vocab), always in range. `null` is the unconditional logits, for guidance.
+def sample_tokens(
+    logits: Tensor,
+    noise: Tensor | None,
+    sampling: TokenSampling,
+    null: Tensor | None = None,
+    held: Tensor | None = None,
+) -> Tensor:
+    """One token for each row of `logits`, always in range.
 
-    `noise` is `race_noise_(torch.rand(B, noise_size(vocab)))`; greedy decoding needs none.
+    Args:
+        logits: (B, vocab).
+        noise: `race_noise_(torch.rand(B, noise_size(vocab)))`. Greedy decoding needs none.
+        sampling: The settings.
+        null: The unconditional logits, for guidance.
+        held: `sampling.numbers(vocab)` in an fp32 tensor, which is then read in their place. A CUDA graph follows
+            new values in it, but not a change to or from greedy decoding.
+
+    Example:
+        >>> sample_tokens(torch.tensor([[0.0, 2.0, 1.0]]), None, TokenSampling(temperature=0))
+        tensor([1])
     """
     if logits.ndim != 2 or logits.shape[1] == 0 or not logits.is_floating_point():
         raise ValueError(f"logits must be floating point (batch, vocab), and got {logits.dtype} {tuple(logits.shape)}")
@@ -148,12 +188,9 @@ def sample_tokens(logits: Tensor, noise: Tensor | None, sampling: TokenSampling,
         raise ValueError(f"noise must be float32 and shaped {(clips, noise_size(vocab))}, and got {found}")
     if null is None and sampling.guidance_scale != 1:
         raise ValueError(f"guidance_scale {sampling.guidance_scale} needs the null logits; give them, or leave it at 1")
+    if held is not None and (held.shape, held.dtype) != ((4,), torch.float32):
+        raise ValueError(f"held must be float32 and shaped (4,), and got {held.dtype} {tuple(held.shape)}")
     check_alike("shape", logits=logits, null=null)
-    check_alike("device", logits=logits, null=null, noise=noise)
+    check_alike("device", logits=logits, null=null, noise=noise, held=held)
 
-    return _apply(
-        logits.detach(), None if null is None else null.detach(), noise, float(sampling.guidance_scale),
-        min(max(float(sampling.temperature), FP32_RANGE[0]), FP32_RANGE[1]),
-        int(sampling.top_k) if 0 < sampling.top_k < vocab else None,
-        float(sampling.top_p) if sampling.top_p < 1 else None,
-    )  # fmt: skip
+    return _apply(logits.detach(), None if null is None else null.detach(), noise, held, *sampling.numbers(vocab))

@@ -6,16 +6,17 @@ from colofast.kernels.sample_tokens import sample_tokens_fwd
 from tests.aot.harness import Case, meta
 
 
-def run(vocab, table, guided, greedy, top_k, top_p):
+def run(vocab, table, guided, greedy, holds):
     logits = meta(4, vocab, dtype=torch.float32)
     noise = None if greedy else meta(4, sum(table), dtype=torch.float32)
-    sample_tokens_fwd(logits, logits if guided else None, noise, table, 2.0, 1.0, top_k, top_p)
+    held = meta(4, dtype=torch.float32) if holds else None
+    sample_tokens_fwd(logits, logits if guided else None, noise, held, table, 2.0, 1.0, 20.0, 0.9)
 
 
 def cases(full):
-    settings = [(16384, (128, 128), True, False, 2000, 0.9)]
+    settings = [(16384, (128, 128), True, False, True)]
     if full:
-        options = [(False, False, 2000, None), (False, False, None, None), (True, True, None, None)]
+        options = [(False, False, True), (False, False, False), (True, True, True)]
         settings += [(16384, (128, 128), *option) for option in options]
-        settings += [(512, (16, 32), True, False, 20, 0.9), (10000, (128, 128), True, False, 20, 0.9)]
+        settings += [(512, (16, 32), True, False, True), (10000, (128, 128), True, False, True)]
     return [Case(str(setting), partial(run, *setting)) for setting in settings]

@@ -132,9 +132,12 @@ def test_one_graph_serves_every_position_label_and_seed_and_is_never_stale(graph
     check(1)
     model.output.weight.data = torch.randn_like(model.output.weight)
     check(2)
-    for settings in {"top_k": 3}, {"top_k": 3, "temperature": 9}, {"guidance_scale": 2}, {"guidance_scale": 5}:
-        check(1, **settings)
-    check(1, torch.tensor([1, 0, 2, 1]))
+    for settings in {"top_k": 3}, {"top_k": 3, "temperature": 9}, {"top_k": 0, "top_p": 0.5}:
+        check(2, **settings)
+    check(3, temperature=0)
+    for scale in 2, 5:  # twice the rows, in a new cache
+        check(1, guidance_scale=scale)
+    check(2, torch.tensor([1, 0, 2, 1]))
     assert torch.equal(first, kept)
 
 

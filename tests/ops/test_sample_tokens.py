@@ -32,11 +32,11 @@ def exact_distribution(scores, sampling):
     return torch.tensor(kept, dtype=torch.float64) / sum(kept)
 
 
-def draw(backend, logits, noise, sampling):
+def draw(backend, logits, noise, sampling, held=None):
     """The null logits are zero, so guidance multiplies."""
     null = None if sampling.guidance_scale == 1 else torch.zeros_like(logits)
     with colofast.backend(backend):
-        return sample_tokens(logits, noise, sampling, null).cpu()
+        return sample_tokens(logits, noise, sampling, null, held).cpu()
 
 
 def random_noise(clips, vocab, device):
@@ -87,7 +87,12 @@ def test_the_kernel_draws_what_the_reference_draws(device, vocab, top_k, top_p, 
     logits = 2 * torch.randn(3, vocab, device=device)
     inputs = logits.round() if tied else logits, random_noise(3, vocab, device)
     sampling = TokenSampling(guidance, top_k, top_p, temperature)
-    assert torch.equal(draw("triton", *inputs, sampling), draw("torch", *inputs, sampling))
+    expected = draw("torch", *inputs, sampling)
+    assert torch.equal(draw("triton", *inputs, sampling), expected)
+    held = torch.tensor(sampling.numbers(vocab), device=device)
+    stale = TokenSampling(guidance**2, 1, 0.1, 0 if sampling.greedy else 7)
+    for backend in "triton", "torch":
+        assert torch.equal(draw(backend, *inputs, stale, held), expected)
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9])
@@ -154,5 +159,7 @@ def test_bad_tensors_are_named(device):
         sample_tokens(logits, logits, TokenSampling())
     with pytest.raises(ValueError, match="needs the null logits"):
         sample_tokens(logits, None, TokenSampling(guidance_scale=2, temperature=0))
+    with pytest.raises(ValueError, match=r"held must be float32 and shaped \(4,\)"):
+        sample_tokens(logits, None, TokenSampling(temperature=0), held=torch.ones(3))
     with pytest.raises(ValueError, match="up to 16384, not 16385"):
         draw("triton", torch.randn(1, 16385, device=device), None, TokenSampling(temperature=0))

@@ -14,6 +14,7 @@ from colofast.nn.guards import is_plain
 from colofast.ops.decode_layer import LayerWeights, Position, cached_attention, decode_layer_, decode_logits
 from colofast.ops.sample_tokens import TokenSampling, noise_size, race_noise_, sample_tokens
 from colofast.sampling import Generators, GraphCache, draw_noise
+from colofast.sampling.noise import send
 
 Progress = Callable[[int], object]  # told how many tokens of each clip are done
 LONGEST_RUN = 16  # tokens in one graph, and between two reports of progress
@@ -79,14 +80,19 @@ class Decoder(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.tok_embeddings(tokens if self.sampling.guidance_scale == 1 else tokens.repeat(2))
 
-    def forward(self, first: Tensor, positions: Sequence[int] | Tensor, noise: Tensor) -> Tensor:
-        """Tokens (clips, steps), from the embeddings at the first position and `noise` (clips, steps, numbers)."""
+    def forward(
+        self, first: Tensor, positions: Sequence[int] | Tensor, noise: Tensor, held: Tensor | None = None
+    ) -> Tensor:
+        """Tokens (clips, steps), from the embeddings at the first position and `noise` (clips, steps, numbers).
+
+        A graph is given the sampling's numbers in `held`. Guidance and greed show in the shapes, so they get their own.
+        """
         tokens: list[Tensor] = []
         clips = len(noise)
         for position, own_noise in zip(positions, noise.unbind(1), strict=True):
             logits = self.logits(self.embed(tokens[-1]) if tokens else first.clone(), position)
             null = logits[clips:] if len(logits) > clips else None
-            tokens.append(sample_tokens(logits[:clips], own_noise, self.sampling, null))
+            tokens.append(sample_tokens(logits[:clips], own_noise, self.sampling, null, held))
         self.last_logits.copy_(logits)
         return torch.stack(tokens, 1)
 
@@ -108,9 +114,9 @@ def release(model: Transformer) -> None:
     _idle.pop(model, None)
 
 
-def _take_workspace(model: Transformer, sampling: TokenSampling, rows: int) -> _Workspace:
+def _take_workspace(model: Transformer, rows: int) -> _Workspace:
     """A call owns its workspace, so that another thread's, or one made from a callback, cannot share the cache."""
-    key = model.config, sampling, rows, model.norm.weight.dtype, model.norm.weight.device
+    key = model.config, rows, model.norm.weight.dtype, model.norm.weight.device
     workspace = _idle.pop(model, None)
     if workspace is not None and workspace.key == key:
         return workspace
@@ -124,9 +130,14 @@ def _runs(decoder: Decoder, run: Callable[..., Tensor], x: Tensor, noise: Tensor
     """Runs of equal length, so that one graph serves them all."""
     length = noise.shape[1]
     steps = max(count for count in range(1, LONGEST_RUN + 1) if length % count == 0)
-    positions = range(length) if run is decoder else torch.arange(length, device=x.device)
+    positions: Sequence[int] | Tensor = range(length)
+    held = None
+    if run is not decoder:  # what changes between replays must be in tensors
+        positions = torch.arange(length, device=x.device)
+        numbers = decoder.sampling.numbers(decoder.model.config.vocab_size)
+        held = send(torch.tensor(numbers, dtype=torch.float32, device="cpu"), x.device)
     for start in range(0, length, steps):
-        tokens = run(x, positions[start : start + steps], noise[:, start : start + steps])
+        tokens = run(x, positions[start : start + steps], noise[:, start : start + steps], held)
         yield tokens
         x = decoder.embed(tokens[:, -1])
 
@@ -157,7 +168,7 @@ def generate(
         noise = race_noise_(draw_noise((clips, config.tokens, numbers), generator, device, torch.rand))
         if sampling.guidance_scale != 1:
             labels = torch.cat([labels, model.checked_labels(None, clips)])
-        workspace = _take_workspace(model, sampling, len(labels))
+        workspace = _take_workspace(model, len(labels))
         decoder = Decoder(model, sampling, workspace.cache, workspace.last_logits)
         run = workspace.graphs.bind(decoder)
         runs = _runs(decoder, run, model.cls_embedding(labels), noise)

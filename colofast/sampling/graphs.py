@@ -4,7 +4,7 @@ import functools
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +27,16 @@ class _Capture:
 
 
 @functools.cache
+def _side_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority)
+
+
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # torch's own default belongs to whichever GPU captured first.
-    return torch.cuda.Stream(device)
+    """As urgent as the current stream, because a graph's kernels keep the priority that they were captured at.
+
+    torch's own default has priority 0, and belongs to whichever GPU captured first.
+    """
+    return _side_stream(device, torch.cuda.current_stream(device).priority)
 
 
 @contextmanager
@@ -105,7 +112,7 @@ class GraphCache:
         key = (*settings, *((x.shape, x.dtype) for x in inputs))
         with torch.cuda.device(inputs[0].device):
             if key not in self._graphs:
-                self._graphs[key] = self._capture(module, inputs)
+                self._graphs[key] = self._capture_making_room(module, inputs)
                 if len(self._graphs) > self.capacity:
                     self._graphs.popitem(last=False)
             self._graphs.move_to_end(key)
@@ -115,6 +122,14 @@ class GraphCache:
             capture.graph.replay()
             output = capture.output  # the next replay overwrites it
             return output.clone() if isinstance(output, Tensor) else tuple(x.clone() for x in output)
+
+    def _capture_making_room(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> _Capture:
+        """The trial run before a capture cannot use the memory of the other graphs, so on a small card they may go."""
+        if self._graphs:
+            with suppress(torch.OutOfMemoryError):
+                return self._capture(module, inputs)
+            self.clear()
+        return self._capture(module, inputs)
 
     def _capture(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> _Capture:
         # Inference tensors could not be written to outside inference mode, so the static ones are ordinary.

@@ -1,6 +1,7 @@
 import copy
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import colofast
 from colofast.sampling import GraphCache
@@ -27,6 +28,33 @@ def test_hooks_and_foreign_layers_are_not_captured():
     assert _fingerprint(model) is not None
     model.blocks[0].attn.proj = Adapter(32, 32)
     assert _fingerprint(model) is None
+
+
+@torch.no_grad()
+def test_a_global_hook_runs_though_a_graph_was_captured_before_it(graph_device):
+    model, cache, inputs = random_model().to(graph_device), GraphCache(), random_inputs(graph_device)
+    plain = cache.bind(model)(*inputs)
+    with register_module_forward_hook(lambda module, args, output: -output if module is model else None):
+        for _ in range(2):
+            torch.testing.assert_close(cache.bind(model)(*inputs), -plain)
+    torch.testing.assert_close(cache.bind(model)(*inputs), plain)
+
+
+@torch.no_grad()
+def test_older_graphs_go_when_a_new_one_has_no_room(graph_device, monkeypatch):
+    model, cache = random_model().to(graph_device), GraphCache()
+    capture = cache._capture
+
+    def capture_only_one(*arguments):
+        if len(cache):
+            raise torch.OutOfMemoryError
+        return capture(*arguments)
+
+    monkeypatch.setattr(cache, "_capture", capture_only_one)
+    for batch in 1, 2:
+        inputs = random_inputs(graph_device, batch)
+        torch.testing.assert_close(cache.bind(model)(*inputs), model(*inputs))
+    assert (len(cache), cache.captures) == (1, 2)
 
 
 def test_on_a_cpu_the_module_runs_itself():

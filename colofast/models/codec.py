@@ -1,7 +1,8 @@
 """Frames to latents and back, through diffusers' autoencoder made fast by `patch`, or as plain pixels."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from colofast import ops
 from colofast.models.checks import check_finite
+from colofast.models.chunks import chunk_pixels
 from colofast.models.pretrained import load_part, recorded_name
 from colofast.patching import patch
 from colofast.specs import DEFAULT_VAE
@@ -17,8 +19,6 @@ from colofast.specs import DEFAULT_VAE
 logger = logging.getLogger(__name__)
 
 NO_VAE = "none"
-# Pixels that pass through the autoencoder at once. Its largest activation has 256 values for each.
-CHUNK_PIXELS_GPU, CHUNK_PIXELS_CPU = 8 * 640 * 512, 4 * 128 * 128
 
 
 def _as_images(frames: Tensor, device: torch.device) -> Tensor:
@@ -66,6 +66,23 @@ class FrameCodec(nn.Module):
             self.float()
         return self
 
+    @contextmanager
+    def upcast_encoder(self) -> Iterator[None]:
+        """Inside it, an fp16 VAE that has `force_upcast` encodes in fp32, as in diffusers' pipelines.
+
+        The fp16 weights come back to the addresses that they had, so graphs of the decoder stay good.
+        """
+        upcasts = self.name != NO_VAE and self.is_half and self.vae.config.force_upcast
+        parts = (self.vae.encoder, self.vae.quant_conv) if upcasts else ()
+        halves = [(weight, weight.data) for part in parts if part is not None for weight in part.parameters()]
+        try:
+            for weight, half in halves:
+                weight.data = half.float()
+            yield
+        finally:
+            for weight, half in halves:
+                weight.data = half
+
     @classmethod
     def load(cls, name: str | Path = DEFAULT_VAE) -> "FrameCodec":
         """From a folder or a Hub id. The name "none" gives the `PixelCodec`."""
@@ -78,7 +95,7 @@ class FrameCodec(nn.Module):
 
     def chunk_frames(self, height: int, width: int) -> int:
         """How many frames of this size to take at once, so that memory does not grow with their number."""
-        return max((CHUNK_PIXELS_CPU if self.device.type == "cpu" else CHUNK_PIXELS_GPU) // (height * width), 1)
+        return max(chunk_pixels(self) // (height * width), 1)
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import colofast
-from colofast.models import codec
+from colofast.models import chunks
 from colofast.pipelines import decoding
 from colofast.pipelines.colodiff import denoiser as colodiff_denoiser
 from colofast.pipelines.colodiff import pipeline as colodiff
@@ -56,7 +56,7 @@ def test_a_clip_with_its_own_generator_ignores_the_rest_of_the_batch(pipe, sampl
 
 def test_decoding_in_chunks_changes_nothing(pipe, monkeypatch):
     whole = sample(pipe).frames
-    monkeypatch.setattr(codec, "CHUNK_PIXELS_CPU", 2 * 32 * 48)
+    monkeypatch.setattr(chunks, "CHUNK_PIXELS_CPU", 2 * 32 * 48)
     assert np.abs(sample(pipe).frames.astype(int) - whole).max() <= 1
 
 
@@ -99,7 +99,7 @@ def test_many_clips_go_in_turn_and_each_is_started_before_the_last_is_waited_for
     together, events, wait = three(), [], decoding.Decoding.frames
     monkeypatch.setattr(colodiff, "BATCH_TOKENS", 2 * 3 * 6)
     monkeypatch.setattr(decoding, "MAX_CHUNKS_IN_FLIGHT", 2)
-    monkeypatch.setattr(codec, "CHUNK_PIXELS_CPU", 32 * 48)
+    monkeypatch.setattr(chunks, "CHUNK_PIXELS_CPU", 32 * 48)
     monkeypatch.setattr(decoding.Decoding, "frames", lambda own: events.append("wait") or wait(own))
     pipe.model.register_forward_pre_hook(lambda _, inputs: events.append(len(inputs[0])))
     in_turn = three()

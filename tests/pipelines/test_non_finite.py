@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from colofast.models import PixelCodec, codec
+from colofast.models import PixelCodec, chunks
 from colofast.pipelines import decoding
 from tests.pipelines.streams import start, take
 
@@ -33,7 +33,7 @@ def test_an_overflow_in_any_one_chunk_is_found(pipe, graph_device, monkeypatch, 
         tensors["latents"][0, frame] = 3e38  # finite until the VAE's scale is undone
 
     for name in "CHUNK_PIXELS_CPU", "CHUNK_PIXELS_GPU":
-        monkeypatch.setattr(codec, name, 1)
+        monkeypatch.setattr(chunks, name, 1)
     monkeypatch.setattr(decoding, "MAX_CHUNKS_IN_FLIGHT", 2)
     with pytest.raises(ValueError, match="decoding gave NaN"):
         pipe.to(graph_device)(num_inference_steps=1, callback_on_step_end=overflow)
@@ -61,6 +61,16 @@ def overflow_fp16(coder):
     """Activations past 65,504 from weights that fp16 holds. The norm that follows takes the scale out again."""
     first = coder.conv_in
     first.weight.data *= 6e4 / first.weight.abs().max()
+
+
+def test_an_upcast_encoder_is_exact_and_leaves_the_weights_as_they_were(pipe):
+    codec, frames = pipe.codec, torch.randint(256, (1, 16, 16, 3))
+    overflow_fp16(codec.vae.encoder)
+    exact = copy.deepcopy(codec.half()).float()
+    addresses = [weight.data_ptr() for weight in codec.parameters()]
+    with codec.upcast_encoder():
+        torch.testing.assert_close(codec.encode(frames), exact.encode(frames), rtol=0, atol=0)
+    assert codec.is_half and addresses == [weight.data_ptr() for weight in codec.parameters()]
 
 
 def test_a_vae_that_overflows_fp16_gives_the_right_frames(pipe, graph_device):

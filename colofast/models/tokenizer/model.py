@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from colofast.models.base import Model
 from colofast.models.checks import check_indices
-from colofast.models.codec import CHUNK_PIXELS_CPU, CHUNK_PIXELS_GPU
+from colofast.models.chunks import chunk_pixels
 from colofast.models.tokenizer.blocks import Coder
 from colofast.specs.tokenizer import VQTokenizerConfig
 
@@ -97,7 +97,7 @@ class VQTokenizer(Model):
 
     def images_at_once(self, height: int, width: int) -> int:
         """How many images of this size to take together, so that memory does not grow with their number."""
-        return max((CHUNK_PIXELS_GPU if self.device.type == "cuda" else CHUNK_PIXELS_CPU) // (height * width), 1)
+        return max(chunk_pixels(self) // (height * width), 1)
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:

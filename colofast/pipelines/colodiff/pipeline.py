@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from colofast.models import ColoDiff, FrameCodec
+from colofast.models.chunks import is_short_of_memory
 from colofast.options import DEFAULT_FPS
 from colofast.pipelines.base import Clips, check_guidance, clip_labels, count_clips
 from colofast.pipelines.colodiff.denoiser import Denoiser, Workspace
@@ -171,4 +172,6 @@ class ColoDiffPipeline(DiffusionPipeline):
         size = self.clip_size(window_frames, height, width)
         shape = self.latent_shape(1, size)
         self.warn_if_untrained(self.clip_size(), size)
+        if is_short_of_memory(self.codec):  # the stream has graphs of its own, and needs the room that these hold
+            self._workspace = Workspace()
         return Stream(controls, windows(self, shape, context_frames, controls), *size[1:])

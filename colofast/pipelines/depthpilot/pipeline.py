@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -219,7 +220,8 @@ class DepthPilotPipeline(DiffusionPipeline):
             embedding[:clips, 0] = self.image_encoder(pixels)
             if self.model.config.reference_latent:
                 grain = draw_noise((clips, 3, *images.shape[1:3]), generator, self.device).permute(0, 2, 3, 1)
-                reference[:clips] = self.codec.unscale(self.codec.encode(pixels + 127.5 * noise * grain)[0])
+                with nullcontext() if self.device.type == "cpu" else self.codec.upcast_encoder():
+                    reference[:clips] = self.codec.unscale(self.codec.encode(pixels + 127.5 * noise * grain)[0])
         return embedding, reference
 
     def _encode_depth(self, maps: np.ndarray | None, clips: int, passes: int) -> list[Tensor]:

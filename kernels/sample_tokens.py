@@ -11,7 +11,6 @@ from torch import Tensor
 from colofast.kernels.launch import launch
 from colofast.kernels.tables import tuned
 
-LARGEST_VOCABULARY = 16384
 HALVINGS_BY_VALUE = tl.constexpr(20)
 
 

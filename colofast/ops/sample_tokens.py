@@ -16,11 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_alike, dense
-from colofast.ops.dispatch import Ways, beyond, on_triton, op
+from colofast.ops.dispatch import Ways, Work, beyond, on_triton, op
+from colofast.ops.kernel_op import kernel_op
 
 if HAS_TRITON:
-    from colofast.kernels.sample_tokens import LARGEST_VOCABULARY, sample_tokens_fwd
+    from colofast.kernels.sample_tokens import sample_tokens_fwd
 
+MAX_VOCABULARY = 16384  # a clip's logits stay in one program's registers
 FP32_RANGE = 1e-30, 1e30  # a temperature beyond it acts as its ends do, and would make 0 / 0 or inf / inf
 Setting = float | Tensor
 
@@ -131,7 +133,7 @@ def sample_tokens_ref(
     return col.add_(row, alpha=cols).clamp_(max=vocab - 1)
 
 
-@torch.library.custom_op("colofast::sample_tokens", mutates_args=())
+@kernel_op("sample_tokens")
 def _sample(
     logits: Tensor,
     null: Tensor | None,
@@ -152,9 +154,18 @@ def _(logits: Tensor, *rest: object) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=torch.long)
 
 
-@op("sample_tokens", "nV nV nN")
+def _with_every_cut(
+    work: Work, logits: Tensor, null: Tensor | None, noise: Tensor | None, held: Tensor | None, *_: float
+) -> Tensor:
+    """One compiled kernel serves all settings, so it is checked with some that take each of its branches."""
+    numbers = TokenSampling(2.0, logits.shape[1] // 8, 0.9, 0.8).numbers(logits.shape[1])
+    noise = None if noise is None else noise.abs()
+    return work(logits, null, noise, None if held is None else held.new_tensor(numbers), *numbers)
+
+
+@op("sample_tokens", "nV nV nN S", trial=_with_every_cut)
 def _apply(logits: Tensor, *rest: object) -> Ways:
-    return on_triton(sample_tokens_ref, _sample, beyond(LARGEST_VOCABULARY, logits.shape[1], "a vocabulary"))
+    return on_triton(sample_tokens_ref, _sample, beyond(MAX_VOCABULARY, logits.shape[1], "a vocabulary"))
 
 
 def sample_tokens(

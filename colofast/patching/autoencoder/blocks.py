@@ -48,6 +48,7 @@ def plan(module: Any) -> Iterator[Decision]:
     else:
         yield Swap(module, FusedDecoder, f"{_GAIN}, and upsampling folded into its convolution")
 
+
 Step = Callable[[Any, Pending], Pending]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import typer
 from safetensors import SafetensorError  # what a full disk raises there
 
-from colofast.cli import convert, evaluate, generate, info, live, phantom, prepare, train
-from colofast.cli.options import with_options
+from colofast.cli import convert, evaluate, generate, info, live, phantom, prepare, train, tune
+from colofast.cli.options import part_options, with_options
 from colofast.cli.terminal import messages_on_stderr, say
 from colofast.extras import MissingExtra, naming_extras
 from colofast.options import PrepareOptions, options_of
@@ -38,6 +38,7 @@ def build_app() -> typer.Typer:
         with_options(evaluate.evaluate, options_of(EvaluationOptions).values()),
         convert.convert_command(),
         phantom.phantom,
+        with_options(tune.tune, part_options().values()),
         info.info,
     ):
         app.command()(command)

@@ -1,7 +1,8 @@
 """Run the GPU tests and benchmarks that have no result for the present kernels, within a time budget.
 
 The tests go first, then the benchmarks with the headline cases leading, then the headline's time by part, then
-compute-sanitizer. Everything is saved as it finishes, so running this again carries on.
+compute-sanitizer, then the headline cases again beside max-autotune, which takes longest to compile. Everything is
+saved as it finishes, so running this again carries on.
 """
 
 import argparse
@@ -55,7 +56,8 @@ def main() -> int:
 
     tests = [*PYTEST, f"--numprocesses={default_count(device)}", "--dist=worksteal", *CPU_ONLY]
     passed = _check("tests", tests, verdicts, TEST_SHARE * options.budget, device)
-    passed &= not run.main(["--resume", f"--budget={deadline - time.monotonic()}", f"--results={options.results}"])
+    resuming = ["--resume", f"--results={options.results}"]
+    passed &= not run.main([*resuming, f"--budget={deadline - time.monotonic()}"])
     times = [sys.executable, "-m", "bench.kernel_times", "^colodiff_640x512", "--save", str(options.results)]
     passed &= _check("kernel times", times, verdicts, deadline - time.monotonic(), device)
     if shutil.which("compute-sanitizer"):
@@ -63,6 +65,7 @@ def main() -> int:
         sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]
         command = [*sanitizer, "--report-api-errors=no", *PYTEST, "tests/ops/test_off_the_tile.py"]
         passed &= _check("compute-sanitizer", command, verdicts, deadline - time.monotonic(), device)
+    passed &= not run.main([*resuming, "--max-autotune", f"--budget={deadline - time.monotonic()}"])
     return int(not passed)
 
 

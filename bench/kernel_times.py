@@ -11,9 +11,11 @@ from torch.autograd import DeviceType
 
 from bench import cpu, results
 from bench.measure import compiler_settings
-from bench.registry import Call, Scale
+from bench.registry import Scale
 from bench.run import workloads_by_key
-from bench.timing import release_memory, seconds_of
+from bench.timing import release_memory
+from colofast.tuning.calls import Call
+from colofast.tuning.timing import seconds_of
 
 # A kernel or operator belongs to the first part whose pattern is in its name.
 PARTS = {

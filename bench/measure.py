@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch._inductor import config as inductor_config
 
-from bench.registry import Call, Providers, Workload
-from bench.timing import as_tensors, release_memory, seconds_of, time_in_graph, time_in_turns, time_whole, wait
+from bench.registry import Providers, Workload
+from bench.timing import release_memory, time_in_graph, time_in_turns, time_whole
+from colofast.tuning.calls import TOLERANCE, Call, as_tensors, relative_error
+from colofast.tuning.timing import seconds_of, wait
 
 Row = dict[str, Any]
 Judge = Callable[[Sequence[Tensor]], float]  # a call's outputs -> their error
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_INPUT_SETS = 16
 # On a CPU, providers are timed together unless eager's call takes this long. Then drift matters less than memory does.
 LONG_CALL_SECONDS = 3.0
@@ -29,12 +30,6 @@ def floor_ms(workload: Workload, device_name: str) -> float | None:
     if rates is None or not (workload.flops or workload.bytes):
         return None
     return 1000 * max(workload.flops / rates[0], workload.bytes / rates[1])
-
-
-def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest ‖a - e‖ / ‖e‖ over the outputs; NaN if any is."""
-    pairs = ((a.float().reshape(e.shape), e.float()) for a, e in zip(actual, expected, strict=True))
-    return torch.tensor([((a - e).norm() / e.norm().clamp_min(1e-30)).item() for a, e in pairs]).max().item()
 
 
 def _build(workload: Workload, device: torch.device, seed: int = 0) -> Providers:

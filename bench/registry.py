@@ -1,14 +1,13 @@
 """What a benchmark case declares.
 
-Each module in `bench/cases` defines `workloads(scale)`, and `sweeps()` if its kernels are tuned. The scales are "gpu",
-"cpu" (sizes that a CPU finishes) and "small" (seconds on a CPU, to exercise the harness).
+Each module in `bench/cases` defines `workloads(scale)`. The scales are "gpu", "cpu" (sizes that a CPU finishes) and
+"small" (seconds on a CPU, to exercise the harness).
 """
 
 import importlib
-import itertools
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal
 
@@ -17,11 +16,11 @@ from torch import Tensor
 
 from bench import cases
 from colofast.ops.fp8 import hardware_obstacle
+from colofast.tuning.calls import Call, op_call
 
 Scale = Literal["gpu", "cpu", "small"]
 Modes = tuple[Literal["forward", "train"], ...]
 BOTH: Modes = ("forward", "train")
-Call = Callable[[], Any]  # does the work once, and returns a tensor, an array or a sequence of them
 Providers = Mapping[str, Callable[[], Call]]  # name -> set-up; a rival that cannot run raises in either
 
 
@@ -51,44 +50,15 @@ class Workload:
         return self.case, self.shape, str(self.dtype).removeprefix("torch."), self.mode
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Candidates for the configuration that `build(device)`'s call looks up as `tuned(kernel, ...)`."""
-
-    kernel: str
-    build: Callable[[torch.device], Call]
-    candidates: Sequence[dict[str, int]] = field(default_factory=list)
-
-
-def grid(**values: Iterable[int]) -> list[dict[str, int]]:
-    """Every combination: grid(a=[1, 2], b=[3]) is [{"a": 1, "b": 3}, {"a": 2, "b": 3}]."""
-    return [dict(zip(values, combination, strict=True)) for combination in itertools.product(*values.values())]
+def in_a_graph_and_not(workload: Workload, scale: Scale) -> list[Workload]:
+    """A patched model's users mostly run it eagerly, where the host's time counts. A CPU has no graphs anyway."""
+    eagerly = replace(workload, case=f"{workload.case}_no_graph", graph=False, headline=False)
+    return [workload, eagerly] if scale == "gpu" else [workload]
 
 
 def lacks_fp8() -> bool:
     """Whether this machine's GPU is too old for the fp8 cases."""
     return torch.cuda.is_available() and hardware_obstacle(torch.device("cuda")) is not None
-
-
-def op_call(function: Callable[..., Any], inputs: Sequence[Tensor], mode: str) -> Call:
-    """A call of `function(*inputs)`: its outputs, or in "train" mode the gradients of all the inputs."""
-    if mode != "train":
-        return torch.no_grad()(lambda: function(*inputs))
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    grads: list[Tensor] = []
-
-    def forward_and_backward() -> Sequence[Tensor]:
-        result = function(*leaves)
-        outputs = [result] if isinstance(result, Tensor) else list(result)
-        if not grads:  # drawn on the first call, alike for every provider
-            generator = torch.Generator(outputs[0].device).manual_seed(1)
-            grads.extend(torch.randn(y.shape, generator=generator, device=y.device, dtype=y.dtype) for y in outputs)
-            for index, y in enumerate(outputs):  # the next layer would hand a gradient back in its input's layout
-                if y.is_cpu and y.is_contiguous(memory_format=torch.channels_last):
-                    grads[index] = grads[index].contiguous(memory_format=torch.channels_last)
-        return torch.autograd.grad(outputs, leaves, grads)
-
-    return forward_and_backward
 
 
 def op_providers(

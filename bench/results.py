@@ -85,12 +85,10 @@ def read(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
 
 
-def current_keys(path: Path) -> set[tuple[str, ...]]:
-    """The keys for which colofast has been measured with the present kernels."""
+def current_keys(path: Path, provider: str = "colofast") -> set[tuple[str, ...]]:
+    """The keys for which `provider` has been measured with the present kernels."""
     rows = read(details_path(path))
-    return {
-        key_of(r) for r in rows if r["provider"] == "colofast" and r["sources"] == sources_digest() and not r["note"]
-    }
+    return {key_of(r) for r in rows if r["provider"] == provider and r["sources"] == sources_digest() and not r["note"]}
 
 
 def replace_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,22 @@ import torch
 from bench import cpu, results
 from bench.measure import Row, floor_ms, measure, warm
 from bench.registry import Scale, Workload, case_modules
+from bench.rivals.compiling import MAX_AUTOTUNE, with_max_autotune
 from bench.workers import default_count, run_jobs
 
 
 @functools.cache
-def workloads_by_key(scale: Scale) -> dict[tuple[str, ...], Workload]:
+def workloads_by_key(scale: Scale, max_autotune: bool = False) -> dict[tuple[str, ...], Workload]:
     found = [workload for module in case_modules() for workload in module.workloads(scale)]
+    if max_autotune:
+        found = [replace(own, build=functools.partial(with_max_autotune, own.build)) for own in found if own.headline]
     return {workload.key: workload for workload in sorted(found, key=lambda workload: not workload.headline)}
 
 
-def _in_worker(stage: Callable[..., Any], scale: Scale, device: torch.device, only: list[str], key: Any) -> Any:
-    return stage(workloads_by_key(scale)[key], device, only)
+def _in_worker(
+    stage: Callable[..., Any], chosen: tuple[Scale, bool], device: torch.device, only: list[str], key: Any
+) -> Any:
+    return stage(workloads_by_key(*chosen)[key], device, only)
 
 
 def _summary(rows: Sequence[Row]) -> str:
@@ -42,6 +48,11 @@ def _parser() -> argparse.ArgumentParser:
         "--small", action="store_true", help="tiny sizes, to exercise the harness; saved to a scratch folder"
     )
     parser.add_argument("--providers", nargs="+", default=[], help="only these, such as: colofast eager")
+    parser.add_argument(
+        "--max-autotune",
+        action="store_true",
+        help="only the headline cases, with that mode of torch.compile as a rival",
+    )
     parser.add_argument("--resume", action="store_true", help="skip what has a result for the present kernels")
     parser.add_argument("--budget", type=float, default=math.inf, help="seconds; headline cases go first")
     parser.add_argument("--workers", type=int, help="processes that compile side by side, for a GPU")
@@ -64,23 +75,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     folder = options.results or (Path(tempfile.mkdtemp(prefix="colofast-bench-")) if partial_run else results.FOLDER)
     path = folder / f"{results.card(device)}.csv"
 
-    workloads = workloads_by_key(scale)
+    chosen = scale, options.max_autotune
+    workloads = workloads_by_key(*chosen)
     keys = [key for key in workloads if any(re.search(pattern, " ".join(key)) for pattern in options.patterns or [""])]
     if not keys:
         parser.error(f"nothing matches; the cases are {', '.join(sorted({key[0] for key in workloads}))}")
     if options.resume:
-        done = results.current_keys(path)
+        done = results.current_keys(path, MAX_AUTOTUNE if options.max_autotune else "colofast")
         keys = [key for key in keys if key not in done]
     if options.list:
         print("\n".join(map(" ".join, keys)))
         return 0
 
     timing = functools.partial(measure, once=options.small)
-    stages = [functools.partial(_in_worker, stage, scale, device, options.providers) for stage in (warm, timing)]
+    stages = [functools.partial(_in_worker, stage, chosen, device, options.providers) for stage in (warm, timing)]
     common = results.provenance(device) | {"sources": results.sources_digest()}
     measured = failed = 0
     start = time.monotonic()
-    count = options.workers or default_count(device)
+    # Autotuning times its candidates as it compiles, so it needs the device to itself.
+    count = options.workers or (1 if options.max_autotune else default_count(device))
     # A CPU has no idle cores to compile on, so there a provider's first call does it.
     warming = stages[0] if device.type == "cuda" else None
     for key, warmups, rows in run_jobs(keys, warming, stages[1], device, count, options.budget):

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from bench import timing
+from bench.timing import release_memory
 
 WARM_SHARE = 0.5  # of the time left, after which a round starts no more jobs
 STRAGGLER_SHARE = 0.75  # and after which it gives up on those still compiling
@@ -53,7 +53,7 @@ def _serve(connection: Connection, device: torch.device) -> None:
         except Exception:
             result = RuntimeError(traceback.format_exc(limit=-3))
         torch.rand(1, device=device).item()  # raises after a GPU fault or a broken capture, and the worker is replaced
-        timing.release_memory()
+        release_memory()
         connection.send((result, _peak_bytes()))
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import colofast
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import Providers, Scale, Workload, op_providers
 from colofast import ops
 from colofast.ops.attention_libraries import LIBRARIES, import_obstacle
+from colofast.tuning.inputs import attention_inputs
 
 SDPA_BACKENDS = {
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -86,12 +87,6 @@ def ours_in_triton(*inputs: Tensor) -> Tensor:
         return ours(*inputs)
 
 
-def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    head = (shape.heads, shape.dim)
-    sizes = [(*shape.lead, 3, *head), *([(*shape.lead, *head), head] if shape.embed else [])]
-    return [torch.randn(size, dtype=dtype, device=device) for size in sizes]
-
-
 def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
     others: dict[str, Callable[..., Tensor]] = {}
     if device.type == "cuda" and not shape.single:
@@ -99,7 +94,8 @@ def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> 
         others |= {name: partial(plain, attention=run) for name, run in LIBRARIES.items() if not import_obstacle(name)}
         if shape.lead[1] > 256:  # shows what `auto` passes over
             others["colofast-triton"] = ours_in_triton
-    return op_providers(make_inputs(shape, dtype, device), mode, ours, plain, **others)
+    inputs = attention_inputs((*shape.lead, shape.heads, shape.dim), shape.embed, dtype, device)
+    return op_providers(inputs, mode, ours, plain, **others)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -119,28 +115,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
                 flops=work * flops,
                 bytes=tensors * elements * dtype.itemsize,
             )
-
-
-def tuning_call(shape: Shape, mode: str, device: torch.device) -> Call:
-    return op_call(ours_in_triton, make_inputs(shape, torch.float16, device), mode)
-
-
-def sweeps() -> Iterator[Sweep]:
-    for frames, dim in (8, 64), (16, 64), (16, 72), (32, 64), (32, 72), (64, 64), (64, 72):
-        shape = Shape((1, frames, 20480 // frames), dim)
-        tiles = [
-            (rows, warps) for rows in (16, 32, 64) if rows >= frames for warps in (rows // 32, rows // 16, rows // 8)
-        ]
-        candidates = [{"HEADS": rows // frames, "num_warps": warps} for rows, warps in tiles if warps]
-        yield Sweep("timestream_attention_fwd", partial(tuning_call, shape, "forward"), candidates)
-        yield Sweep("timestream_attention_bwd", partial(tuning_call, shape, "train"), candidates)
-
-    candidates = [
-        *grid(BLOCK=[64], STEP=[32, 64], num_warps=[4], num_stages=[1, 2, 3]),
-        *grid(BLOCK=[128], STEP=[32, 64], num_warps=[4, 8], num_stages=[2, 3]),
-        *grid(BLOCK=[128], STEP=[128], num_warps=[8], num_stages=[1, 2]),
-    ]
-    for shape in Shape((64, 256)), Shape((64, 256), 72), Shape((8, 1280)):
-        yield Sweep("value_embed_attention_fwd", partial(tuning_call, shape, "forward"), candidates)
-        for kernel in "value_embed_attention_bwd_q", "value_embed_attention_bwd_kv":
-            yield Sweep(kernel, partial(tuning_call, shape, "train"), candidates)

@@ -12,14 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Workload, lacks_fp8
+from bench.registry import Providers, Scale, Workload, lacks_fp8
 from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
 from bench.rivals.colodiff import PlainColoDiff, dpm_solver, graphed, windows
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.weights import sharing_weights
 from colofast.models import ColoDiff, ColoDiffConfig, FrameCodec
 from colofast.pipelines import ColoDiffPipeline
 from colofast.pipelines.colodiff.windows import count_context_frames
 from colofast.sampling import TRAIN_STEPS, NoiseSchedule
+from colofast.tuning.calls import Call
 
 PROVIDERS = ("colofast", "eager", "compiled")
 SAMPLER = "dpm++"
@@ -90,7 +92,7 @@ def rival(provider: str, model: ColoDiff, vae: Any, fp8: bool = False) -> tuple[
     decoder: Any = to_frames
     if provider == "compiled":
         vae.to(memory_format=torch.channels_last)
-        decoder = torch.compile(to_frames, dynamic=False)
+        decoder = torch.compile(to_frames, **compiler_arguments())
         if model.pos_embed.is_cuda:
             denoiser, decoder = graphed(denoiser), graphed(decoder)
     chunk = max(DECODED_PIXELS[vae.device.type] // (64 * math.prod(model.config.latent_size)), 1)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Providers, Scale, Workload
 from bench.rivals.colodiff import graphed
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.depthpilot import PlainDepthPilot
 from bench.rivals.weights import sharing_weights
 from colofast.data.depth import normalise_depth
@@ -21,6 +22,7 @@ from colofast.models.depthpilot.model import added_time_ids
 from colofast.models.depthpilot.temporal_codec import TemporalCodec
 from colofast.pipelines import DepthPilotPipeline
 from colofast.training.depthpilot.train import denoising_loss
+from colofast.tuning.calls import Call
 
 PROVIDERS = ("colofast", "eager", "compiled")
 FPS, GUIDANCE = 7, 3.0
@@ -93,7 +95,7 @@ def sampling(
     decode: Any = to_frames
     if provider == "compiled":
         with_channels_last(vae)
-        decode = torch.compile(to_frames, dynamic=False)
+        decode = torch.compile(to_frames, **compiler_arguments())
         if noise.is_cuda:
             denoise, decode = graphed(denoise), graphed(decode)
     ids = noise.new_tensor([added_time_ids(FPS)] * 2)

@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import Providers, Scale, Workload, op_providers
+from bench.rivals import liger
 from bench.rivals.endogen_decoder import rotate
 from colofast import ops
 from colofast.models.endogen.transformer import rope_table
 from colofast.ops.linear_cross_entropy import linear_cross_entropy_ref
 from colofast.ops.swiglu_mlp import swiglu_mlp_ref
 from colofast.specs.endogen import HEAD_DIM
+from colofast.tuning.inputs import with_weights
 
 
 class Size(NamedTuple):
@@ -34,8 +36,8 @@ SIZES: dict[Scale, Size] = {
     "cpu": Size(1, 16, 768, 2048, 16384),
     "small": Size(2, 2, 64, 32, 50),
 }
-# The shapes of the inputs, our op, and the same in plain PyTorch.
-Subject = tuple[list[tuple[int, ...]], Callable[..., Any], Callable[..., Any]]
+# The shapes of the inputs, our op, the same in plain PyTorch, and the same with Liger's kernel.
+Subject = tuple[list[tuple[int, ...]], Callable[..., Any], Callable[..., Any], Callable[..., Any]]
 
 
 def rms_norm(size: Size, device: torch.device) -> Subject:
@@ -43,7 +45,7 @@ def rms_norm(size: Size, device: torch.device) -> Subject:
         x = x + branch
         return x, F.rms_norm(x, weight.shape, weight, 1e-5)
 
-    return [(size.rows, size.width), (size.width,), (size.rows, size.width)], ops.rms_norm, eager
+    return [(size.rows, size.width), (size.width,), (size.rows, size.width)], ops.rms_norm, eager, liger.rms_norm
 
 
 def rope(size: Size, device: torch.device) -> Subject:
@@ -53,29 +55,25 @@ def rope(size: Size, device: torch.device) -> Subject:
         q, k, v = qkv.unbind(2)
         return rotate(q, table[:, None]), rotate(k, table[:, None]), v
 
-    return [(size.clips, len(table), 3, size.width // HEAD_DIM, HEAD_DIM)], partial(ops.rope, table=table), eager
+    shape = size.clips, len(table), 3, size.width // HEAD_DIM, HEAD_DIM
+    return [shape], partial(ops.rope, table=table), eager, partial(liger.rope, table=table)
 
 
 def swiglu_mlp(size: Size, device: torch.device) -> Subject:
     inner = size.hidden, size.width
-    return [(size.rows, size.width), inner, inner, inner[::-1]], ops.swiglu_mlp, swiglu_mlp_ref
+    return [(size.rows, size.width), inner, inner, inner[::-1]], ops.swiglu_mlp, swiglu_mlp_ref, liger.swiglu_mlp
 
 
 def linear_cross_entropy(size: Size, device: torch.device) -> Subject:
     targets = torch.randint(size.vocab, (size.rows,), device=device)
-    ours, eager = (partial(op, targets=targets) for op in (ops.linear_cross_entropy, linear_cross_entropy_ref))
-    return [(size.rows, size.width), (size.vocab, size.width)], ours, eager
-
-
-def prepare(op: Callable[..., Subject], size: Size, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-    (first, *rest), ours, eager = op(size, device)
-    others = [torch.randn(shape, device=device) * shape[-1] ** -0.5 for shape in rest]
-    return [x.to(dtype) for x in (torch.randn(first, device=device), *others)], ours, eager
+    ways = ops.linear_cross_entropy, linear_cross_entropy_ref, liger.linear_cross_entropy
+    ours, eager, with_liger = (partial(way, targets=targets) for way in ways)
+    return [(size.rows, size.width), (size.vocab, size.width)], ours, eager, with_liger
 
 
 def build(op: Callable[..., Subject], size: Size, dtype: torch.dtype, device: torch.device) -> Providers:
-    inputs, ours, eager = prepare(op, size, dtype, device)
-    return op_providers(inputs, "train", ours, eager)
+    shapes, ours, eager, with_liger = op(size, device)
+    return op_providers(with_weights(shapes, dtype, device), "train", ours, eager, **liger.as_rival(with_liger, device))
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -96,20 +94,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
             flops=flops,
             bytes=tensors * values * dtype.itemsize,
         )
-
-
-def tuning_call(op: Callable[..., Subject], device: torch.device) -> Call:
-    inputs, ours, _ = prepare(op, SIZES["gpu"], torch.bfloat16, device)
-    if op is rms_norm:  # as in training: an fp32 stream, and dropout
-        inputs[:2], ours = [x.float() for x in inputs[:2]], partial(ours, dropout=0.1)
-    return op_call(torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(ours), inputs, "train")
-
-
-def sweeps() -> Iterator[Sweep]:
-    norm, mlp = partial(tuning_call, rms_norm), partial(tuning_call, swiglu_mlp)
-    yield Sweep("rms_norm_fwd", norm, grid(num_warps=[2, 4, 8]))
-    yield Sweep("rms_norm_bwd", norm, grid(num_warps=[4, 8], STAGES=[1, 3], programs_per_sm=[4, 8]))
-    yield Sweep("rope", partial(tuning_call, rope), grid(num_warps=[1, 2, 4]))
-    for kernel in "swiglu_fwd", "swiglu_bwd":
-        yield Sweep(kernel, mlp, grid(BLOCK=[1024, 2048], num_warps=[4, 8]))
-    yield Sweep("cross_entropy", partial(tuning_call, linear_cross_entropy), grid(num_warps=[8, 16, 32]))

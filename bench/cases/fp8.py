@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.cases import modulated_norm
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, lacks_fp8, op_call, op_providers
+from bench.registry import Providers, Scale, Workload, lacks_fp8, op_providers
 from bench.rivals.colodiff import round_rows
 from colofast import ops
+from colofast.tuning.calls import FP8_TOLERANCE
+from colofast.tuning.inputs import modulated_norm_inputs
 
 SIZES: dict[Scale, tuple[int, int]] = {"gpu": (20480, 1024), "small": (8, 32)}  # rows, width; a CPU has no fp8
-TOLERANCE = 2e-2  # a value near a tie may round the other way, which moves it by a tenth
 
 
 def gelu(hidden: Tensor) -> tuple[Tensor, ...]:
@@ -36,7 +37,7 @@ def build_gelu(rows: int, width: int, dtype: torch.dtype, device: torch.device) 
 
 
 def build_norm(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Providers:
-    return op_providers(modulated_norm.make_inputs((1, rows, width), dtype, device), "forward", norm, eager_norm)
+    return op_providers(modulated_norm_inputs((1, rows, width), dtype, device), "forward", norm, eager_norm)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -56,14 +57,5 @@ def workloads(scale: Scale) -> Iterator[Workload]:
             "forward",
             partial(build, rows, width, dtype),
             bytes=rows * width * (tensors * dtype.itemsize + 1),
-            tolerance=TOLERANCE,
+            tolerance=FP8_TOLERANCE,
         )
-
-
-def tuning_call(width: int, device: torch.device) -> Call:
-    return op_call(gelu, [torch.randn(20480, width, dtype=torch.float16, device=device)], "forward")
-
-
-def sweeps() -> Iterator[Sweep]:
-    for width in () if lacks_fp8() else (4096, 4608):
-        yield Sweep("to_fp8_fwd", partial(tuning_call, width), grid(num_warps=[4, 8, 16]))

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import BOTH, Modes, Providers, Scale, Workload, op_call, op_providers
+from bench.registry import BOTH, Modes, Providers, Scale, Workload, op_providers
 from bench.rivals import nnpack
-from bench.rivals.weights import as_weights
 from colofast import ops
+from colofast.tuning.calls import as_weights, op_call
+from colofast.tuning.inputs import conv_inputs, maps
 
 EPS = 1e-6
 
@@ -67,17 +68,13 @@ def plain(shape: Shape, conv: Callable[..., Tensor], x: Tensor, weight: Tensor, 
 
 def make_inputs(shape: Shape, device: torch.device) -> list[Tensor]:
     """x, weight and bias; then gamma and beta, and the residual, where the shape has them. All are channels-last."""
-
-    def maps(*size: int) -> Tensor:
-        return torch.randn(size, device=device).contiguous(memory_format=torch.channels_last)
-
     batch, channels, *sides = shape.x
-    weights = [maps(shape.outputs, channels, 3, 3) * (9 * channels) ** -0.5, torch.randn(shape.outputs, device=device)]
+    inputs = conv_inputs(shape.x, shape.outputs, torch.float32, device)
     if shape.groups:
-        weights += torch.randn(2, channels, device=device)
-    inputs = [maps(*shape.x), *as_weights(weights)]
+        inputs += as_weights(torch.randn(2, channels, device=device))
     if shape.residual:
-        inputs.append(maps(batch, shape.outputs, *(side * (1 + shape.upsample) for side in sides)))
+        size = batch, shape.outputs, *(side * (1 + shape.upsample) for side in sides)
+        inputs.append(maps(size, torch.float32, device))
     return inputs
 
 

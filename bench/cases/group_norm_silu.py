@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import BOTH, Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import BOTH, Providers, Scale, Workload, op_providers
+from bench.rivals import liger
 from colofast import ops
+from colofast.tuning.calls import op_call
+from colofast.tuning.inputs import group_norm_inputs
 
 Shape = tuple[int, int, int, int]  # N, C, H, W
 GROUPS = 32
@@ -36,23 +39,23 @@ def ours(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor, *residual:
     return ops.group_norm_silu(x, GROUPS, weight, bias, 1e-6, input_bias=input_bias, residual=skip)
 
 
-def eager(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor, *residual: Tensor) -> object:
+def eager(
+    x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor, *residual: Tensor, norm: Any = F.group_norm
+) -> object:
     x = x + input_bias[:, None, None]
     x = x + residual[0] if residual else x
-    y = F.silu(F.group_norm(x, GROUPS, weight, bias, 1e-6))
+    y = F.silu(norm(x, GROUPS, weight, bias, 1e-6))
     return (x, y) if residual else y
 
 
-def make_inputs(shape: Shape, has_residual: bool, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    def images() -> Tensor:
-        return torch.randn(shape, dtype=dtype, device=device).contiguous(memory_format=torch.channels_last)
-
-    inputs = [images(), *torch.randn(3, shape[1], dtype=dtype, device=device)]
-    return [*inputs, images()] if has_residual else inputs
-
-
 def build(shape: Shape, has_residual: bool, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    return op_providers(make_inputs(shape, has_residual, dtype, device), mode, ours, eager)
+    inputs = group_norm_inputs(shape, has_residual, dtype, device)
+    # Liger's kernel takes NCHW, so it is given that, as a model that used it would.
+    rivals = {
+        name: lambda rival=rival: op_call(rival, [x.contiguous() for x in inputs], mode)
+        for name, rival in liger.as_rival(partial(eager, norm=liger.group_norm), device).items()
+    }
+    return op_providers(inputs, mode, ours, eager) | rivals
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -65,28 +68,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         size = math.prod(shape) * dtype.itemsize
         providers = partial(build, shape, has_residual, dtype, mode)
         yield Workload("group_norm_silu", name, dtype, mode, providers, bytes=passes * size)
-
-
-def tuning_call(has_residual: bool, mode: str, device: torch.device) -> Call:
-    return op_call(ours, make_inputs((4, 256, 256, 320), has_residual, torch.float16, device), mode)
-
-
-def sweeps() -> Iterator[Sweep]:
-    # programs_per_sm only changes the grid, so each kernel is compiled 6 times, or 4 in the backward pass.
-    loads = [
-        {"tile": 2048, "num_warps": 4, "STAGES": 1},
-        {"tile": 2048, "num_warps": 4, "STAGES": 3},
-        {"tile": 1024, "num_warps": 4, "STAGES": 4},
-        {"tile": 4096, "num_warps": 8, "STAGES": 3},
-        {"tile": 4096, "num_warps": 4, "STAGES": 1},
-        {"tile": 4096, "num_warps": 4, "STAGES": 3},
-    ]
-    forward, backward = (
-        [load | programs for load in chosen for programs in grid(programs_per_sm=[8, 16, 48])]
-        for chosen in (loads, loads[:4])
-    )
-    yield Sweep("group_norm_silu_moments", partial(tuning_call, False, "forward"), forward)
-    yield Sweep("group_norm_silu_moments", partial(tuning_call, True, "forward"), forward)
-    yield Sweep("group_norm_silu_fwd", partial(tuning_call, False, "forward"), forward)
-    yield Sweep("group_norm_silu_bwd_sums", partial(tuning_call, True, "train"), backward)
-    yield Sweep("group_norm_silu_bwd", partial(tuning_call, True, "train"), backward)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.registry import BOTH, Modes, Providers, Scale, Workload, op_providers
-from bench.rivals.weights import as_weights
 from colofast import ops
+from colofast.tuning.inputs import linear_inputs
 
 Shape = tuple[int, int, int]  # rows, inputs, outputs
 WORK: dict[Scale, list[tuple[Shape, Modes]]] = {
@@ -29,9 +29,7 @@ def eager(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def build(shape: Shape, mode: str, device: torch.device) -> Providers:
-    rows, inputs, outputs = shape
-    x, weight, bias = (torch.randn(size, device=device) for size in ((rows, inputs), (outputs, inputs), (outputs,)))
-    return op_providers([x, *as_weights([weight * inputs**-0.5, bias])], mode, ops.linear, eager)
+    return op_providers(linear_inputs(shape, torch.float32, device), mode, ops.linear, eager)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import Providers, Scale, Workload, op_providers
 from colofast import ops
+from colofast.tuning.inputs import modulated_norm_inputs
 
 Shape = tuple[int, int, int]  # groups that share a modulation, rows in each, width
 SHAPES: dict[Scale, list[Shape]] = {
@@ -24,14 +25,8 @@ def eager(x: Tensor, shift: Tensor, scale: Tensor, branch: Tensor, gate: Tensor)
     return x, F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift
 
 
-def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    x, branch = torch.randn(2, *shape, dtype=dtype, device=device)
-    shift, scale, gate = torch.randn(3, shape[0], 1, shape[2], dtype=dtype, device=device)
-    return [x, shift, scale, branch, gate]
-
-
 def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    return op_providers(make_inputs(shape, dtype, device), mode, ops.modulated_norm, eager)
+    return op_providers(modulated_norm_inputs(shape, dtype, device), mode, ops.modulated_norm, eager)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -44,14 +39,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
             "modulated_norm", name, dtype, "forward", partial(build, shape, dtype, "forward"), bytes=4 * size
         )
         yield Workload("modulated_norm", name, dtype, "train", partial(build, shape, dtype, "train"), bytes=10 * size)
-
-
-def tuning_call(shape: Shape, mode: str, device: torch.device) -> Call:
-    return op_call(ops.modulated_norm, make_inputs(shape, torch.float16, device), mode)
-
-
-def sweeps() -> Iterator[Sweep]:
-    for shape in (16, 1280, 1024), (5, 4096, 1152):
-        yield Sweep("modulated_norm_fwd", partial(tuning_call, shape, "forward"), grid(num_warps=[1, 2, 4, 8]))
-        candidates = grid(num_warps=[2, 4, 8], STAGES=[1, 3], programs_per_sm=[2, 4, 8])
-        yield Sweep("modulated_norm_bwd", partial(tuning_call, shape, "train"), candidates)

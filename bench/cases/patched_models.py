@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 import colofast
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Providers, Scale, Workload, in_a_graph_and_not
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.diffusers_latte import random_diffusers_latte
 from bench.rivals.released_latte import Attention, Block, Latte
 from bench.rivals.weights import sharing_weights
+from colofast.tuning.calls import Call
 
 PROMPT_TOKENS = 120
 
@@ -84,7 +86,7 @@ def compile_blocks(model: nn.Module) -> None:
     use_sdpa(model)
     for layer in model.modules():
         if isinstance(layer, Block) or type(layer).__name__ == "BasicTransformerBlock":
-            layer.compile(dynamic=False)
+            layer.compile(**compiler_arguments())
 
 
 def model_call(plain: nn.Module, inputs: list[Tensor], prepare: Callable[[nn.Module], Any]) -> Call:
@@ -120,4 +122,5 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         # Rounding adds up over the blocks, on our side and on the rival's that we are checked against.
         tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
         providers = partial(build, setting, dtype)
-        yield Workload(setting.case, shape, dtype, setting.mode, providers, flops=setting.flops, tolerance=tolerance)
+        workload = Workload(setting.case, shape, dtype, setting.mode, providers, setting.flops, tolerance=tolerance)
+        yield from in_a_graph_and_not(workload, scale)

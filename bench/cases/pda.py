@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from bench.registry import Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import Providers, Scale, Workload, op_providers
 from bench.rivals.depthpilot import plain_pda
 from colofast import ops
+from colofast.tuning.inputs import pda_inputs
 
 Shape = tuple[int, int, int, int]  # frames, channels, height, width
 SHAPES: dict[Scale, list[Shape]] = {
@@ -19,13 +19,8 @@ SHAPES: dict[Scale, list[Shape]] = {
 }
 
 
-def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    maps = [torch.randn(shape, dtype=dtype, device=device).to(memory_format=torch.channels_last) for _ in range(2)]
-    return [*maps, torch.tensor(0.5, dtype=dtype, device=device)]
-
-
 def build(shape: Shape, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    return op_providers(make_inputs(shape, dtype, device), mode, ops.pda, plain_pda)
+    return op_providers(pda_inputs(shape, dtype, device), mode, ops.pda, plain_pda)
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -35,13 +30,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         # Forward reads two tensors and writes one; backward reads three and writes two.
         for mode, passes in ("forward", 3), ("train", 8):
             yield Workload("pda", name, dtype, mode, partial(build, shape, dtype, mode), bytes=passes * size)  # type: ignore[arg-type]
-
-
-def tuning_call(mode: str, device: torch.device) -> Call:
-    return op_call(ops.pda, make_inputs(SHAPES["gpu"][0], torch.float16, device), mode)
-
-
-def sweeps() -> Iterator[Sweep]:
-    candidates = grid(BLOCK=[1024, 2048], num_warps=[4], programs_per_sm=[2, 4, 8, 16])
-    yield Sweep("pda_fwd", partial(tuning_call, "forward"), candidates)
-    yield Sweep("pda_bwd", partial(tuning_call, "train"), candidates)

@@ -8,12 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bench.registry import BOTH, Call, Providers, Scale, Sweep, Workload, grid, op_call, op_providers
+from bench.registry import BOTH, Providers, Scale, Workload, op_providers
 from colofast import ops
+from colofast.tuning.inputs import SAT_P_MAX, SAT_SEGMENT, sat_inputs
 
 Shape = tuple[int, int, int]  # B, L, C
-SEGMENT = 8
-P_MAX = 1.0  # see make_input
 SETTINGS: dict[Scale, list[tuple[Shape, str, Literal["forward", "train"]]]] = {  # shape, rule, mode
     "gpu": [
         ((4, 1024, 768), "paper", "forward"),
@@ -32,35 +31,24 @@ SETTINGS: dict[Scale, list[tuple[Shape, str, Literal["forward", "train"]]]] = { 
 
 
 def eager(x: Tensor, rule: str) -> Tensor:
-    segments = x.unflatten(1, (-1, SEGMENT))  # (B, segments, SEGMENT, C)
+    segments = x.unflatten(1, (-1, SAT_SEGMENT))  # (B, segments, SAT_SEGMENT, C)
     scores = segments.detach().var(2, keepdim=True).float()
     if rule == "paper":
         scores = scores.mean(3, keepdim=True)
         largest, draws = scores.amax(1, keepdim=True), torch.rand((*segments.shape[:3], 1), device=x.device)
     else:
         largest, draws = scores.amax((0, 3), keepdim=True), torch.rand(segments.shape[1:], device=x.device)
-    return (segments * (draws > P_MAX * (1 - scores / largest))).flatten(1, 2)
-
-
-def make_input(shape: Shape, rule: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Providers draw different numbers, so to be comparable each rate must be 0 or 1, which takes the same work.
-
-    15% of the scores are zero, a usual share to drop, and the rest are equal.
-    """
-    clips, length, channels = shape
-    levels = torch.randint(-64, 64, (clips, length // SEGMENT, 1, channels), device=device)
-    varies = torch.rand((*levels.shape[:3], 1 if rule == "paper" else channels), device=device) > 0.15
-    wave = torch.arange(SEGMENT, device=device)[:, None] % 2
-    return (levels.to(dtype) + (varies * wave).to(dtype)).flatten(1, 2)
+    return (segments * (draws > SAT_P_MAX * (1 - scores / largest))).flatten(1, 2)
 
 
 def ours(x: Tensor, rule: str) -> Tensor:
-    return ops.sat_mask(x, segment=SEGMENT, p_max=P_MAX, rule=rule)
+    return ops.sat_mask(x, segment=SAT_SEGMENT, p_max=SAT_P_MAX, rule=rule)
 
 
 def build(shape: Shape, rule: str, dtype: torch.dtype, mode: str, device: torch.device) -> Providers:
-    x = make_input(shape, rule, dtype, device)
-    return op_providers([x], mode, partial(ours, rule=rule), partial(eager, rule=rule))
+    return op_providers(
+        sat_inputs(shape, rule, dtype, device), mode, partial(ours, rule=rule), partial(eager, rule=rule)
+    )
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:
@@ -70,15 +58,3 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         passes = 5 if mode == "train" else 3  # forward reads twice and writes once; backward reads and writes once
         size = math.prod(shape) * dtype.itemsize
         yield Workload("sat_mask", name, dtype, mode, partial(build, shape, rule, dtype, mode), bytes=passes * size)
-
-
-def tuning_call(rule: str, device: torch.device) -> Call:
-    return op_call(partial(ours, rule=rule), [make_input((64, 1024, 768), rule, torch.bfloat16, device)], "forward")
-
-
-def sweeps() -> Iterator[Sweep]:
-    tiles = [*grid(tile=[2048], num_warps=[1, 2, 4]), {"tile": 1024, "num_warps": 1}, {"tile": 8192, "num_warps": 4}]
-    yield Sweep("sat_scores", partial(tuning_call, "paper"), tiles)
-    yield Sweep("sat_paper", partial(tuning_call, "paper"), tiles)
-    candidates = grid(tile=[2048], num_warps=[1, 2, 4], STAGES=[1, 3], clips=[4, 16])  # clips changes only the grid
-    yield Sweep("sat_released", partial(tuning_call, "released"), candidates)

@@ -2,7 +2,7 @@
 
 `svd_1024x576` is diffusers' own pipeline for all three, from the call to uint8 frames on the host. A step keeps the
 GPU busy for far longer than it takes to launch, so none of them uses a CUDA graph there. `svd_unet` and `svd_decode`
-are its two parts, each timed inside a graph. A CPU runs those two at full width, on two small frames.
+are its two parts, each timed inside a graph and outside one. A CPU runs those two at full width, on two small frames.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 import colofast
 from bench.cases.depthpilot import random_clip
 from bench.cases.patched_models import model_call
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Providers, Scale, Workload, in_a_graph_and_not
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.depthpilot import compile_blocks
 from bench.rivals.weights import sharing_weights
 from colofast.models.codec import with_channels_last
+from colofast.tuning.calls import Call
 
 # For one clip of 14 frames at 1024x576, from torch's FLOP counter on the plain models.
 PASS_FLOPS, DECODER_FLOPS = 44.8e12, 97.2e12
@@ -120,7 +122,7 @@ def build_denoising(setting: Setting, training: bool, dtype: torch.dtype, device
 def decoding(plain: Any, latents: Tensor, provider: str) -> Call:
     vae = sharing_weights(plain)
     if provider == "compiled" and latents.is_cpu:  # frozen blocks are each traced anew, so one graph costs no more
-        with_channels_last(vae).decoder.compile(dynamic=False)
+        with_channels_last(vae).decoder.compile(**compiler_arguments())
     else:
         prepare(provider, vae)
     return torch.no_grad()(lambda: vae.decode(latents, len(latents)).sample)
@@ -146,7 +148,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         headline=True,
         tolerance=2e-2,
     )
-    yield Workload(
+    unet = Workload(
         "svd_unet",
         f"{parts} B=2",
         dtype,
@@ -156,6 +158,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         headline=not on_gpu,
         tolerance=tolerance,
     )
+    yield from in_a_graph_and_not(unet, scale)
     yield Workload(
         "svd_unet",
         f"{setting} B=1 checkpointed",
@@ -166,7 +169,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         graph=False,
         tolerance=0.1 if on_gpu else None,
     )
-    yield Workload(
+    decoder = Workload(
         "svd_decode",
         str(parts),
         dtype,
@@ -176,3 +179,4 @@ def workloads(scale: Scale) -> Iterator[Workload]:
         headline=not on_gpu,
         tolerance=tolerance,
     )
+    yield from in_a_graph_and_not(decoder, scale)

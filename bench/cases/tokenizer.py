@@ -6,12 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bench.registry import Call, Providers, Scale, Workload, op_call
+from bench.registry import Providers, Scale, Workload
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.tokenizer import plain_decode, plain_encode
 from bench.rivals.weights import sharing_weights
 from colofast.models.codec import with_channels_last
 from colofast.models.tokenizer.model import VQTokenizer
 from colofast.specs.tokenizer import VQTokenizerConfig
+from colofast.tuning.calls import Call, op_call
 
 SETTINGS: dict[Scale, tuple[str, int, int]] = {"cpu": ("VQ-16", 2, 256), "small": ("tiny", 2, 32)}  # preset, F, side
 # Rounding may settle a near tie the other way. This lets 2% of the tokens differ; unrelated tokens are 0.7 apart.
@@ -26,7 +28,9 @@ def coding(provider: str, encodes: bool, plain: VQTokenizer, given: Tensor) -> C
         return partial(model.encode if encodes else model.decode, given)
     rival = plain_encode if encodes else plain_decode
     return op_call(
-        partial(torch.compile(rival, dynamic=False) if provider == "compiled" else rival, model), [given], "forward"
+        partial(torch.compile(rival, **compiler_arguments()) if provider == "compiled" else rival, model),
+        [given],
+        "forward",
     )
 
 

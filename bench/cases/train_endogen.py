@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from bench.cases.endogen_decoding import random_gpt
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Providers, Scale, Workload
 from bench.rivals.colodiff import graphed
 from bench.rivals.endogen import PlainEndoGenLoss
 from colofast.models import EndoGen, EndoGenConfig
 from colofast.training.endogen.train import NextTokenLoss
+from colofast.tuning.calls import Call
 
 Setting = tuple[str, int, int, int]  # preset, grid size, vocabulary, clips
 SETTINGS: dict[Scale, Setting] = {

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 import colofast
-from bench.registry import Call, Providers, Scale, Workload
+from bench.registry import Providers, Scale, Workload, in_a_graph_and_not
 from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.nnpack import use_nnpack
 from bench.rivals.weights import sharing_weights
+from colofast.tuning.calls import Call
 
 
 class Size(NamedTuple):
@@ -37,7 +39,7 @@ def coding(provider: str, encodes: bool, plain: Any, given: Tensor) -> Call:
     if provider == "colofast":
         colofast.patch(vae)
     if provider == "compiled":
-        (vae.encoder if encodes else vae.decoder).compile(dynamic=False)
+        (vae.encoder if encodes else vae.decoder).compile(**compiler_arguments())
     if provider == "nnpack":
         use_nnpack(vae)
 
@@ -60,7 +62,7 @@ def workloads(scale: Scale) -> Iterator[Workload]:
     dtype = torch.float16 if on_gpu else torch.float32
     for size in SIZES[scale]:
         for way in ("decode",) if on_gpu else ("decode", "encode"):
-            yield Workload(
+            workload = Workload(
                 f"vae_{way}_{size.name}",
                 f"F={size.frames} H={size.height} W={size.width}",
                 dtype,
@@ -70,3 +72,4 @@ def workloads(scale: Scale) -> Iterator[Workload]:
                 headline=True,
                 tolerance=1e-2 if on_gpu else 1e-3,  # thirty layers of rounding, in eager's result as well
             )
+            yield from in_a_graph_and_not(workload, scale)

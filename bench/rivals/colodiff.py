@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.timing import capture
+from bench.rivals.compiling import compiler_arguments
 from colofast.models import ColoDiff
 from colofast.models.colodiff.model import timestep_features
+from colofast.tuning.timing import capture
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class PlainColoDiff(nn.Module):
         self.model: Any = model
         self.blocks = nn.ModuleList(PlainBlock(block, i % 2 == 1, fp8) for i, block in enumerate(model.blocks))
         for block in self.blocks if compiled else ():
-            block.compile(dynamic=False)
+            block.compile(**compiler_arguments())
 
     def forward(self, latents: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
         model, (batch, frames, _, height, _) = self.model, latents.shape

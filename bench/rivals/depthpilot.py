@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import colofast
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.efficient_kan import efficient_kan
 from bench.rivals.weights import sharing_weights
 
@@ -19,7 +20,7 @@ def compile_blocks(model: nn.Module) -> None:
     kinds = REPEATED_BLOCKS + (RESAMPLERS if next(model.parameters()).is_cpu else ())
     for block in model.modules():
         if type(block).__name__ in kinds:
-            block.compile(dynamic=False)
+            block.compile(**compiler_arguments())
 
 
 def plain_pda(hidden: Tensor, depth: Tensor, gamma: Tensor) -> Tensor:
@@ -44,8 +45,12 @@ class PlainDepthPilot(nn.Module):
         colofast.unpatch(model)
         self.unet, self.depth_encoder, self.gamma, self.asd = model.unet, model.depth_encoder, model.gamma, model.asd
         self.features: Tensor | None = None
-        self.add_depth: Callable[..., Tensor] = torch.compile(plain_pda, dynamic=False) if compiled else plain_pda
-        self.add_splines: Callable[..., Tensor] = torch.compile(plain_asd, dynamic=False) if compiled else plain_asd
+        self.add_depth: Callable[..., Tensor] = (
+            torch.compile(plain_pda, **compiler_arguments()) if compiled else plain_pda
+        )
+        self.add_splines: Callable[..., Tensor] = (
+            torch.compile(plain_asd, **compiler_arguments()) if compiled else plain_asd
+        )
         if compiled:
             compile_blocks(self.unet)
         for name, block in self.unet.named_modules():

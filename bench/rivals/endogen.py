@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bench.rivals.compiling import compiler_arguments
 from bench.rivals.endogen_decoder import rotate
 from colofast.models import EndoGen, EndoGenConfig
 
@@ -42,9 +43,12 @@ class PlainEndoGenLoss(nn.Module):
         self.blocks = nn.ModuleList(PlainBlock(block, model.config) for block in model.layers)
         self.embed, self.loss = self._embed, self._loss
         if compiled:
-            self.embed, self.loss = torch.compile(self._embed, dynamic=False), torch.compile(self._loss, dynamic=False)
+            self.embed, self.loss = (
+                torch.compile(self._embed, **compiler_arguments()),
+                torch.compile(self._loss, **compiler_arguments()),
+            )
             for block in self.blocks:
-                block.compile(dynamic=False)
+                block.compile(**compiler_arguments())
 
     def _embed(self, tokens: Tensor, labels: Tensor) -> Tensor:
         x = self.model.tok_embeddings(tokens[:, :-1])

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.rivals.colodiff import graphed
-from bench.rivals.weights import as_weights
+from bench.rivals.compiling import compiler_arguments
 from colofast.models.endogen.model import EndoGen
+from colofast.tuning.calls import as_weights
 
 Weights = tuple[Tensor, ...]
 
@@ -84,10 +85,9 @@ def compiled_decoder(model: EndoGen, labels: Tensor, top_k: int, own_attention: 
     With `own_attention`, Inductor writes the attention too, in place of SDPA's kernel.
     """
     layers, eps, on_gpu = list(map(_layer_weights, model.layers)), model.config.norm_eps, labels.is_cuda
-    options: Any = {"coordinate_descent_tuning": on_gpu}
     plain: Any = _block_with_own_attention if own_attention else _block
-    block = torch.compile(plain, dynamic=False, fullgraph=True, options=options)
-    draw = torch.compile(_draw, dynamic=False, fullgraph=True, options=options)
+    block = torch.compile(plain, fullgraph=True, **compiler_arguments(coordinate_descent_tuning=on_gpu))
+    draw = torch.compile(_draw, fullgraph=True, **compiler_arguments(coordinate_descent_tuning=on_gpu))
     caches, rope = _caches(model, len(labels)), model.rope.clone()
     position, tokens = labels.new_zeros(1), labels.new_zeros((len(labels), model.config.tokens))
     embedded = model.output.weight.new_zeros((len(labels), model.config.width))

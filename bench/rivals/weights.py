@@ -1,11 +1,10 @@
 """Random weights that are quick to draw, and that providers share."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DRAWN = 2**20 - 3  # a prime, so that no two rows of a weight start at the same place in the cycle
@@ -22,11 +21,6 @@ class RepeatedDraws(TorchDispatchMode):
         for part in rest:
             part.copy_(first[: len(part)])
         return args[0]
-
-
-def as_weights(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The same memory as parameters, which are the only inputs that Inductor freezes."""
-    return [nn.Parameter(x.detach(), requires_grad=False) for x in tensors]
 
 
 def sharing_weights(model: nn.Module) -> Any:

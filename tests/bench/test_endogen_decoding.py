@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 import torch
 
-import colofast
 from bench.cases import endogen_decoding as cases
 from bench.measure import measure
 from bench.rivals.endogen_decoder import compiled_decoder, eager_decoder
@@ -28,9 +27,3 @@ def test_a_decoder_that_draws_unlikely_tokens_gets_no_time():
 
     rows = measure(dataclasses.replace(workload, build=build), torch.device("cpu"), ["colofast", "shifted"])
     assert [(row["provider"], "ms" in row) for row in rows] == [("colofast", True), ("shifted", False)]
-
-
-def test_the_tuner_times_a_step_that_can_be_repeated(device):
-    with colofast.backend("torch"):
-        call = cases.step_call(2, device, "tiny", torch.float32)
-        assert torch.equal(call(), call())

@@ -15,6 +15,7 @@ from bench.measure import floor_ms, measure
 from bench.registry import Workload, case_modules
 from bench.rivals.weights import DRAWN, RepeatedDraws, sharing_weights
 from bench.workers import run_jobs
+from colofast.tuning import timing as clocks
 
 CPU = torch.device("cpu")
 
@@ -97,7 +98,7 @@ def test_repeated_draws_fill_a_large_layer_with_distinct_rows():
 def calls_made(monkeypatch):
     """Measures providers whose calls take the given seconds on a pretended clock. Returns the log, and the rows."""
     now, log = [0.0], []
-    for module in timing, measuring:
+    for module in timing, measuring, clocks:
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def set_up(name, seconds):

@@ -5,6 +5,7 @@ from importlib import metadata
 
 from colofast import __version__
 from colofast.cli.terminal import printable
+from colofast.extras import EXTRAS, missing_libraries, pip_line
 
 _PACKAGES = ("torch", "triton", "diffusers", "accelerate", "av", "flash-attn", "xformers")
 # Where this release's tests have run each back end.
@@ -18,8 +19,8 @@ _TESTED_ON = {
 
 
 def info() -> None:
-    """Show versions, devices, and which back ends work here or why they do not."""
-    sections = {"Versions": _versions(), "Devices": _devices(), "Back ends": _back_ends()}
+    """Show versions, extras, devices, and which back ends work here or why they do not."""
+    sections = {"Versions": _versions(), "Extras": _extras(), "Devices": _devices(), "Back ends": _back_ends()}
     for title, rows in sections.items():
         print(title)
         for name, text in rows.items():
@@ -34,6 +35,11 @@ def _versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             versions[package] = "not installed"
     return versions
+
+
+def _extras() -> dict[str, str]:
+    missing = {extra: ", ".join(missing_libraries(extra)) for extra in EXTRAS}
+    return {extra: f"lacks {own}; run: {pip_line(extra)}" if own else "installed" for extra, own in missing.items()}
 
 
 def _devices() -> dict[str, str]:

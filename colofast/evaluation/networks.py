@@ -1,11 +1,9 @@
 """The pretrained networks that scores are taken on. Each comes from its own library, imported only when asked for."""
 
 import hashlib
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from colofast.evaluation.clips import PAPERS_FRAMES
 from colofast.evaluation.learning import to_pixels
+from colofast.extras import naming_extras
 from colofast.models.base import first_line, load_weights, read_weights
 from colofast.models.pretrained import load_part
 
@@ -46,11 +45,12 @@ def other_network(name: str, embed: Embed, *, per_frame: bool) -> Network:
 def inception(device: torch.device) -> Network:
     """FID and IS on torch-fidelity's Inception-v3, and LPIPS on torchmetrics' AlexNet. Both download their weights."""
     advice = ", or name another network with --frame-network"
-    fidelity = _library("torch_fidelity", advice)
-    perceptual = _library("torchmetrics.image.lpip", advice)
+    with naming_extras(advice):
+        from torch_fidelity import FeatureExtractorInceptionV3
+        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
     try:
-        model = fidelity.FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"]).to(device)
-        lpips = perceptual.LearnedPerceptualImagePatchSimilarity("alex").net.to(device)
+        model = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"]).to(device)
+        lpips = LearnedPerceptualImagePatchSimilarity("alex").net.to(device)
     except OSError as error:
         raise ValueError(f"cannot download Inception-v3 and AlexNet: {error}; try again online{advice}") from error
 
@@ -93,9 +93,10 @@ def i3d(path: str | Path, device: torch.device) -> Network:
 
 def videomae(path: str | Path, device: torch.device) -> Network:
     """CD-FVD on cd-fvd's VideoMAE-v2 ViT-g. Its 174-class head must fit too, which only SSv2's weights do."""
-    library = _library("cdfvd.third_party.VideoMAEv2.videomaev2_finetune")
+    with naming_extras():
+        from cdfvd.third_party.VideoMAEv2.videomaev2_finetune import vit_giant_patch14_224
     weights = read_weights(path, ("model", "module"))  # the library's own loader downloads, and unpickles
-    model = library.vit_giant_patch14_224(num_classes=174, all_frames=PAPERS_FRAMES, use_mean_pooling=True)
+    model = vit_giant_patch14_224(num_classes=174, all_frames=PAPERS_FRAMES, use_mean_pooling=True)
     try:
         load_weights(model, weights)
     except ValueError as error:
@@ -111,8 +112,8 @@ def videomae(path: str | Path, device: torch.device) -> Network:
 
 def from_transformers(name: str, device: torch.device, *, per_frame: bool) -> Network:
     """An image or video model with its own preprocessing. Features are its pooled output, else its mean token."""
-    import transformers
-
+    with naming_extras():
+        import transformers
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
@@ -144,12 +145,3 @@ def from_transformers(name: str, device: torch.device, *, per_frame: bool) -> Ne
 def _as_video(frames: Tensor) -> Tensor:
     """(F, 3, H, W) to (1, 3, F, H, W)."""
     return frames.transpose(0, 1)[None].contiguous()
-
-
-def _library(module: str, advice: str = "") -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(
-            f"the papers' networks need {error.name}; run pip install 'colofast[evaluate]'{advice}"
-        ) from error

@@ -11,7 +11,7 @@ from colofast.patching import kan
 from colofast.patching.latte import released
 from colofast.patching.swap import Decision, Family, Leave
 
-OLDEST_DIFFUSERS = "0.35"  # whose layers the patches were checked against
+OLDEST_DIFFUSERS = "0.33"  # the first whose blocks have `_gradient_checkpointing_func`, which the patches call
 # These modules import diffusers, so each is loaded only once one of its classes is met.
 _IN_DIFFUSERS = {
     "colofast.patching.autoencoder.blocks": (".vae.Encoder", ".vae.Decoder"),

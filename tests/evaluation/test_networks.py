@@ -1,14 +1,19 @@
-"""The papers' networks have random weights here, and those of the `evaluate` extra are skipped without it."""
+"""The papers' networks have random weights here, since their own are not always to be had."""
 
 import hashlib
+import json
 import sys
 from functools import partial
+from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import torch
 
+from colofast.cli import main
 from colofast.evaluation import evaluate, networks
+from colofast.extras import MissingExtra
 from tests.evaluation.subjects import FRESH, REAL, blurred, phantom, write_clips
 
 CPU = torch.device("cpu")
@@ -64,23 +69,44 @@ def test_wrong_files_and_short_clips_are_refused(i3d_file, tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_fidelity", None)
-    with pytest.raises(ValueError, match=r"colofast\[evaluate\].*--frame-network"):
+    with pytest.raises(MissingExtra, match=r"colofast\[evaluate\].*--frame-network"):
         networks.inception(CPU)
 
 
-def test_inception_gives_fid_is_and_lpips(monkeypatch, tmp_path, device):
-    fidelity, torchvision = pytest.importorskip("torch_fidelity"), pytest.importorskip("torchvision")
+@pytest.fixture(scope="module")
+def torch_home(tmp_path_factory):
+    """PyTorch's cache, with seeded weights under the names that the libraries download them to."""
+    from torch_fidelity import feature_extractor_inceptionv3 as library
+    from torchvision.models import AlexNet_Weights, alexnet
+
+    torch.manual_seed(0)
+    kind = library.FeatureExtractorInceptionV3
+    with patch.object(library, "load_state_dict_from_url"), patch.object(kind, "load_state_dict"):
+        inception = kind("inception-v3-compat", ["logits"]).state_dict()
+    for weight in inception.values():
+        if weight.ndim == 4:
+            torch.nn.init.kaiming_normal_(weight)
+    # LPIPS does not use AlexNet's classifier, which would be 230 MB of the file.
+    perceptual = {
+        name: torch.zeros(()).expand_as(weight) if name.startswith("classifier") else weight
+        for name, weight in alexnet().state_dict().items()
+    }
+    home = tmp_path_factory.mktemp("torch")
+    (home / "hub/checkpoints").mkdir(parents=True)
+    for url, weights in (library.URL_INCEPTION_V3, inception), (AlexNet_Weights.DEFAULT.url, perceptual):
+        torch.save(weights, home / "hub/checkpoints" / Path(url).name)
+    return home
+
+
+@pytest.fixture
+def offline(torch_home, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(torch_home))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", Mock(side_effect=OSError("no network")))
+
+
+def test_inception_gives_features_logits_and_torchmetrics_lpips(offline, device):
     from torchmetrics.functional.image import learned_perceptual_image_patch_similarity as lpips
 
-    def randomise(model, _weights):
-        for weight in model.parameters():
-            if weight.ndim == 4:
-                torch.nn.init.kaiming_normal_(weight)
-
-    alexnet = torchvision.models.alexnet()
-    monkeypatch.setattr("torch_fidelity.feature_extractor_inceptionv3.load_state_dict_from_url", lambda *_, **__: {})
-    monkeypatch.setattr(fidelity.FeatureExtractorInceptionV3, "load_state_dict", randomise)
-    monkeypatch.setattr(torchvision.models, "alexnet", lambda weights: alexnet)
     network = networks.inception(device)
     features, logits = network.embed(CLIP[:2])
     assert features.shape == (2, 2048) and logits.shape == (2, 1008)
@@ -88,14 +114,28 @@ def test_inception_gives_fid_is_and_lpips(monkeypatch, tmp_path, device):
     expected = lpips(pixels[:2], pixels[2:], normalize=True).item()
     assert network.perceptual_distance(CLIP[:2], CLIP[2:4]) == pytest.approx(expected, rel=1e-3)
 
-    real, synthetic = (write_clips(tmp_path / str(part[0]), map(phantom, part[:4])) for part in (REAL, FRESH))
-    scores = evaluate(real.root, synthetic.root, frames=1, progress=False).scores
-    assert [score.name for score in scores if score.attribute is None] == ["FID", "IS", "LPIPS diversity"]
-    assert scores[0].value > 0
+
+def test_the_command_with_no_option_gives_fid_is_and_lpips(offline, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, numbers in ("real", REAL[:4]), ("synthetic", FRESH[:20]):  # IS takes 20 clips
+        write_clips(tmp_path / name, (phantom(number, 1) for number in numbers))
+    with torch.enable_grad():  # as in a user's process
+        assert main(["evaluate", "real", "synthetic", "-o", "report"]) == 0
+    report = json.loads(Path("report/report.json").read_text())
+    scores = {score["name"]: score["value"] for score in report["scores"] if score["attribute"] is None}
+    assert list(scores) == ["FID", "IS", "LPIPS diversity"]
+    assert scores["FID"] > 0 and scores["IS"] > 1 and scores["LPIPS diversity"] > 0
+    assert "Copy check: none of 20" in capsys.readouterr().err and "FID" in Path("report/report.html").read_text(
+        "utf-8"
+    )
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "empty"))
+    assert main(["evaluate", "real", "synthetic", "-o", "other"]) == 1
+    assert "error: cannot download Inception-v3 and AlexNet: no network" in capsys.readouterr().err
 
 
 def test_videomae_agrees_with_its_librarys_own_loader_and_preprocessing(monkeypatch, tmp_path):
-    theirs = pytest.importorskip("cdfvd.third_party.VideoMAEv2.utils")
+    from cdfvd.third_party.VideoMAEv2 import utils as theirs
     from cdfvd.third_party.VideoMAEv2 import videomaev2_finetune as library
 
     narrow = partial(library.VisionTransformer, patch_size=14, embed_dim=32, depth=1, num_heads=2, qkv_bias=True)
@@ -119,10 +159,10 @@ def test_transformers_models_are_scored_under_their_own_names(tmp_path):
     resize = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
     image = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, num_labels=5)).eval()
     video = transformers.VideoMAEModel(transformers.VideoMAEConfig(**sizes, num_frames=4))
-    processor = transformers.BitImageProcessorPil(**resize)
+    processor = transformers.BitImageProcessor(**resize)
     for name, parts in {
         "vit": (image, processor),
-        "mae": (video, transformers.VideoMAEImageProcessorPil(**resize)),
+        "mae": (video, transformers.VideoMAEImageProcessor(**resize)),
     }.items():
         for part in parts:
             part.save_pretrained(tmp_path / name)

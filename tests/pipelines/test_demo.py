@@ -95,5 +95,7 @@ def test_a_classifier_of_phantom_clips_agrees_with_the_labels_asked_for(demo):
     show(f"{len(asked)} generated clips:", agreed)
     for name, values in PHANTOM_ATTRIBUTES.items():
         show(f"  {name}:", {value: agreed[name][[own[name] == value for own in asked]] for value in values})
-    assert agreed["modality"].mean() >= 0.95
-    assert agreed["finding"].mean() >= 0.8
+    assert agreed["modality"].mean() >= 0.99  # the docs give 100%
+    assert agreed["finding"].mean() >= 0.9  # 94%
+    assert agreed["finding"][[own["finding"] == "polyp" for own in asked]].mean() >= 0.8  # 88%
+    assert agreed["preparation"].mean() >= 0.72  # 77%

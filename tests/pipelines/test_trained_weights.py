@@ -1,9 +1,8 @@
-"""What only trained weights can show: the demo's, or with COLOFAST_TEST_MODEL another model of the phantom.
+"""What only trained weights can show, on the demo's.
 
-`pytest -m slow -s` on this file runs the full lengths and prints the figures in docs/realtime.md and docs/demo.md.
+`pytest -m slow -s` on this file runs the full lengths and prints the figures that the docs publish. Each bar is near
+its figure, which the comment beside it gives.
 """
-
-import os
 
 import numpy as np
 import pytest
@@ -23,10 +22,6 @@ def short_and_slow(short, full):
     return [short, pytest.param(full, marks=pytest.mark.slow)]
 
 
-def load(*arguments, **options):
-    return colofast.load(os.environ.get("COLOFAST_TEST_MODEL", "demo"), *arguments, **options)
-
-
 def window_lengths(pipe):
     """The frames of the first window, and the new frames of each after it."""
     config = pipe.model.config
@@ -40,7 +35,7 @@ def change(video, axis):
 
 @pytest.mark.parametrize("length", short_and_slow(52, 2000))
 def test_a_stream_has_no_cuts_and_neither_freezes_nor_drifts(length):
-    pipe = load()
+    pipe = colofast.load("demo")
     video = take(pipe.stream(LABEL, generator=seeded(1)), length)
     real = [render_phantom(seed, LABEL, 16, *video.shape[1:3]).frames for seed in range(4)]
     real_motion, real_grain = (np.mean([change(clip, axis) for clip in real]) for axis in (0, 2))
@@ -54,30 +49,33 @@ def test_a_stream_has_no_cuts_and_neither_freezes_nor_drifts(length):
     colours = np.array([stretch.mean((0, 1, 2)) for stretch in stretches]) - np.mean(real, (0, 1, 2, 3))
     print(f"by stretch: change {np.round(motions, 2)}, grain {np.round(grains, 2)} (the phantom's {real_grain:.2f})")
     print(f"mean colour up to {np.abs(colours).max():.0f} levels from the phantom's")
-    assert inside / 1.5 < border < 1.5 * inside
-    assert real_motion / 4 < min(motions) and max(motions) < 2 * real_motion
-    assert real_grain / 3 < min(grains) and max(grains) < 1.5 * real_grain
-    assert np.abs(colours).max() < 40
+    assert 0.9 * inside < border < 1.3 * inside  # 7.8 against 6.6
+    assert 0.55 * real_motion < min(motions) and max(motions) < 0.8 * real_motion  # 6.4 to 7.3 against 10.1
+    assert 0.5 * real_grain < min(grains) and max(grains) < 0.75 * real_grain  # 3.8 to 4.3 against 6.6
+    assert np.abs(colours).max() < 7  # 6
 
 
 def psnr(first, second):
     return 10 * np.log10(255**2 / np.square(first.astype(np.float32) - second).mean())
 
 
-@pytest.mark.parametrize(("clips", "exact_steps"), [(1, 40), pytest.param(6, 200, marks=pytest.mark.slow)])
-def test_second_order_steps_come_nearer_the_exact_trajectory_and_move_more(clips, exact_steps):
+@pytest.mark.parametrize(
+    ("clips", "exact_steps", "least_db"), [(1, 40, 39), pytest.param(6, 200, 34, marks=pytest.mark.slow)]
+)
+def test_second_order_steps_come_nearer_the_exact_trajectory_and_move_more(clips, exact_steps, least_db):
     def sample(sampler, steps):
         generators = [seeded(seed) for seed in range(clips)]
         return pipe(labels, generator=generators, sampler=sampler, num_inference_steps=steps).frames
 
-    pipe, labels = load(), [phantom_labels(number) for number in range(clips)]
+    pipe, labels = colofast.load("demo"), [phantom_labels(number) for number in range(clips)]
     exact = sample("ddim", exact_steps)  # not the sampler on trial, which would share its faults
     videos = [sample("ddim", 10), sample("dpm++", 5), sample("dpm++", 10)]
     ddim, five, ten = nearness = [psnr(video, exact) for video in videos]
     motions = [np.mean([change(clip, 0) for clip in video]) for video in (*videos, exact)]
     print(f"\n10 ddim, 5 dpm++, 10 dpm++: {np.round(nearness, 1)} dB; with the exact, change {np.round(motions, 1)}")
-    assert five > ddim - 1.5 and ten > ddim + 4
-    assert abs(motions[3] - motions[2]) < (motions[3] - motions[0]) / 2
+    assert ten > least_db  # 35.1, and 40.2 for the one clip
+    assert five > ddim - 1 and ten > ddim + 4.5  # 29.9 and 35.1 against 30.2
+    assert abs(motions[3] - motions[2]) < (motions[3] - motions[0]) / 4  # 8.8, between 7.2 and the exact 9.2
 
 
 def likeness(first, second):
@@ -87,7 +85,7 @@ def likeness(first, second):
 
 @pytest.mark.parametrize("seeds", short_and_slow(1, 6))
 def test_a_new_label_shows_and_the_geometry_goes_on(seeds):
-    pipe = load("cpu")  # a GPU would have begun the next window
+    pipe = colofast.load("demo", "cpu")  # a GPU would have begun the next window
     first, new = window_lengths(pipe)
     real = {name: render_phantom(0, LABEL | {"modality": name}, 1).frames for name in ("wli", "nbi")}
 
@@ -105,15 +103,16 @@ def test_a_new_label_shows_and_the_geometry_goes_on(seeds):
         across.append(likeness(before[-1], after[0]))
         unrelated.append(likeness(before[-1], cut))
     print(f"\nlikeness across the change {np.mean(across):.3f}, and to a new clip {np.mean(unrelated):.3f}")
-    assert 1 - np.mean(across) < (1 - np.mean(unrelated)) / 3
+    assert np.mean(across) > 0.93 and np.mean(unrelated) < 0.65  # 0.949 and 0.570
 
 
-@pytest.mark.parametrize("clips", short_and_slow(1, 8))
+@pytest.mark.parametrize(("clips", "least_db"), [(1, 47), pytest.param(8, 43, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore:a CPU only imitates fp8")
-def test_fp8_against_half_precision(fp8_device, clips):
+def test_fp8_against_half_precision(fp8_device, clips, least_db):
     def sample(dtype, fp8=False):
         generators, steps = [seeded(seed) for seed in range(clips)], 10 if clips > 1 else 2
-        return load(fp8_device, dtype, fp8=fp8)(LABEL, generator=generators, num_inference_steps=steps)
+        pipe = colofast.load("demo", fp8_device, dtype, fp8=fp8)
+        return pipe(LABEL, generator=generators, num_inference_steps=steps)
 
     def error(name, result):
         latents, frames = relative_error(result.latents, half.latents), psnr(result.frames, half.frames)
@@ -121,4 +120,6 @@ def test_fp8_against_half_precision(fp8_device, clips):
         return frames
 
     half = sample(torch.float16)
-    assert 30 < error("fp8", sample(torch.float16, fp8=True)) < error("fp32", sample(torch.float32))
+    fp8, fp32 = error("fp8", sample(torch.float16, fp8=True)), error("fp32", sample(torch.float32))
+    assert least_db < fp8 < fp32  # 44.0, and 48.5 for the one clip
+    assert fp32 > 63  # 64.8

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(colofast LANGUAGES CXX)
 
-option(COLOFAST_SANITIZE "Build with AddressSanitizer" OFF)
+set(COLOFAST_SANITIZE "" CACHE STRING "The instruction sets to build with GCC's AddressSanitizer, such as portable;avx2")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,7 +10,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
 include_directories(csrc)
 if(COLOFAST_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address)
+  # The same checks, as calls: inline, they take more than twice as long to compile.
+  add_compile_options(-O1 -g1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0)
   add_link_options(-fsanitize=address)
 endif()
 
@@ -29,6 +30,9 @@ function(add_kernels name)
     csrc/attention/backward.cpp csrc/attention/forward.cpp csrc/conv/forward.cpp csrc/conv/weight_gradient.cpp
     csrc/group_norm.cpp csrc/kan/kan.cpp csrc/modulated_norm.cpp csrc/sat_mask.cpp csrc/transpose.cpp)
   target_compile_options(${name} PRIVATE ${ARGN})
+  if(COLOFAST_SANITIZE AND NOT name IN_LIST COLOFAST_SANITIZE)  # it will not run, so it need only link
+    target_compile_options(${name} PRIVATE -O0 -g0 -fno-sanitize=address)
+  endif()
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_link_libraries(_C PRIVATE ${name})
 endfunction()

@@ -39,9 +39,14 @@ def unpacked(sdist, tmp_path):
 
 
 def extensions(wheel):
+    """After checking that the wheel has each file of the package, and no other."""
+    files = {path.relative_to(ROOT) for path in ROOT.glob("colofast/**/[!.]*.*")}
+    files |= {"colofast" / path.relative_to(ROOT) for path in ROOT.glob("kernels/**/[!.]*.*")}
     with zipfile.ZipFile(wheel) as archive:
-        assert "colofast/kernels/kan_linear.py" in archive.namelist()
-        return [name for name in archive.namelist() if name.startswith("colofast/_C.")]
+        names = {name for name in archive.namelist() if name.startswith("colofast/")}
+    built = [name for name in names if name.endswith((".so", ".pyd"))]
+    assert names - set(built) == {path.as_posix() for path in files if path.suffix not in (".pyc", ".so", ".pyd")}
+    return built
 
 
 def test_sdist_holds_the_cpp_sources(unpacked):
@@ -51,7 +56,7 @@ def test_sdist_holds_the_cpp_sources(unpacked):
     assert [path for path in sources if not (unpacked / path).is_file()] == []
 
 
-def test_wheel_builds_without_a_compiler(unpacked):
+def test_wheel_builds_without_a_compiler_and_has_every_file(unpacked):
     assert extensions(build("wheel", unpacked, CXX=str(unpacked / "no-compiler"))) == []
 
 

@@ -1,4 +1,7 @@
-"""The C++ kernels under AddressSanitizer, on generated shapes, strides and values."""
+"""The C++ kernels under AddressSanitizer, on generated shapes, strides and values.
+
+COLOFAST_SANITIZER_BUILD names a folder to keep the build in, so that only what has changed is compiled again.
+"""
 
 import os
 import shutil
@@ -10,17 +13,10 @@ import pytest
 
 from tests.native.cases import LARGE, MAKERS
 
-pybind11 = pytest.importorskip("pybind11")
-ROOT = Path(__file__).parents[2]
+pytest.importorskip("pybind11")
+pytest.importorskip("colofast._C")
 
-
-def build(folder):
-    options = "-DCOLOFAST_SANITIZE=ON", f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CXX_COMPILER=g++"
-    found = f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
-    subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", folder, *options, found], check=True)
-    subprocess.run(["cmake", "--build", folder], check=True)
-    (module,) = folder.glob("_C.*.so")
-    return module
+from tests.native.sanitizer_build import ROOT, build
 
 
 def run(module, seeds):
@@ -42,7 +38,7 @@ def run(module, seeds):
 def test_kernels_stay_in_bounds(tmp_path, seeds):
     if sys.platform != "linux" or not all(map(shutil.which, ("g++", "cmake", "ninja"))):
         pytest.skip("needs Linux, GCC, CMake and Ninja")
-    module = build(tmp_path)
+    module = build(Path(os.environ.get("COLOFAST_SANITIZER_BUILD", tmp_path)).resolve())
     assert "ERROR: AddressSanitizer" in run(module, 0).stderr  # so the sanitizer does watch torch's memory
     result = run(module, seeds)
     calls = result.stdout.splitlines()

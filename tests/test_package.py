@@ -46,13 +46,16 @@ def test_kernels_import_nothing_above_them():
 
 
 def imported_modules(source, modules):
-    """What the source imports anywhere, in functions and under TYPE_CHECKING too."""
+    """What the source imports anywhere, in functions and under TYPE_CHECKING too.
+
+    The version does not count: it is a constant, in an `__init__` whose re-exports are lazy.
+    """
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "a relative import would be missed"
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__")
             yield from (name if name in modules else node.module for name in names)
 
 

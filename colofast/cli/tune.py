@@ -54,7 +54,7 @@ def tune(
     if pipe is None:
         subject, cases = "common shapes", list(common_cases(where))
     else:
-        subject = f"a {pipe.spec.name} at {f'{width}x{height}' if size else 'its own size'}"
+        subject = f"{pipe.spec.name} at {f'{width}x{height}' if size else 'its own size'}"
         subject += f", {frames} frames" if frames else ""
         cases = model_cases(pipe, height, width, frames, RECORDING_SHARE * budget)
     present = sorted({case.op for case in cases})

@@ -42,6 +42,8 @@ def markdown(tuner: Tuner, subject: str) -> str:
     lines += [f"| {' | '.join(row)} |" for row in rows] if tuner.findings else ["Nothing was measured."]
     for (op, reason), count in Counter((case.op, reason) for case, reason in tuner.skipped).items():
         lines += ["", f"Left out: {op} at {count} of its shapes ({reason})."]
-    if tuner.waiting or tuner.unsurveyed:
-        lines += ["", f"Not reached: {len(tuner.waiting)} keys, and those of {tuner.unsurveyed} more shapes."]
+    if tuner.waiting:
+        lines += ["", f"Keys that were not reached: {len(tuner.waiting)}."]
+    if tuner.unsurveyed:
+        lines += ["", f"Shapes that were not looked at: {tuner.unsurveyed}."]
     return "\n".join(lines)

@@ -141,7 +141,7 @@ def test_the_budget_goes_to_the_most_valuable_first(kernel, clock):
     assert saved() == {"kernel": {"b": {"tile": 2}}}
     assert 30 <= clock.now <= 32
     text = report.markdown(tuner, "a test")
-    assert "out of time" in text and "Not reached: 1 keys" in text
+    assert "out of time" in text and "not reached: 1." in text
 
 
 def test_the_survey_leaves_half_of_the_budget(kernel):

@@ -150,7 +150,7 @@ def test_the_command_prints_a_table_without_paths(cpp_calls, clock, capsys, tmp_
     arguments = ["--model", str(folder), "--size", "24x16", "--frames", "2", "--device", "cpu", "--budget", "1e6"]
     assert main(["tune", *arguments, "--op", "timestream_attention"]) == 0
     heading, _, header, _, row = capsys.readouterr().out.splitlines()
-    assert heading.startswith("Tuned for a ColoDiff at 24x16, 2 frames on ") and f"torch {torch.__version__}" in heading
+    assert heading.startswith("Tuned for ColoDiff at 24x16, 2 frames on ") and f"torch {torch.__version__}" in heading
     assert str(folder) not in heading and str(tmp_path) not in heading
     assert header.count("|") == row.count("|") and row.startswith("| timestream_attention |") and "now off" in row
 

@@ -2,6 +2,7 @@ import gc
 import os
 import re
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,28 @@ from hypothesis import settings
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
+    if find_spec("triton"):
+        from tests import strict_interpreter
+
+        strict_interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Interpreted, bf16 is slow but for a sample: each op's tests, with each named variant, at their first size."""
+    sampled = set()
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if not HAS_GPU and params.get("dtype") == "bfloat16":
+            test = item.path, item.originalname, *(value for value in params.values() if isinstance(value, str))
+            if test in sampled or item.path.parent.name != "ops":
+                item.add_marker(pytest.mark.slow)
+            sampled.add(test)
 
 
 def pytest_runtest_setup(item):
@@ -65,24 +83,14 @@ def graph_device(device, monkeypatch):
 
 
 @pytest.fixture
-def fp8_device(device, monkeypatch):
-    """Where fp8 kernels run. The interpreter's own cast drops the carry when it rounds up, so torch's stands in."""
-    if HAS_GPU:
-        if torch.cuda.get_device_capability() < (8, 9):
-            pytest.skip("this GPU has no fp8")
-        return device
-    from triton.runtime import interpreter
-
-    def convert(data, source, target, rounding, original=interpreter._convert_float):
-        if not target.is_fp8():
-            return original(data, source, target, rounding)
-        return torch.from_numpy(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
+def fp8_device(device):
+    """Where fp8 kernels run."""
+    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
     return device
 
 
-@pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
 def dtype(request):
     return getattr(torch, request.param)
 

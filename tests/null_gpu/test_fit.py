@@ -156,7 +156,8 @@ def depthpilot_calls():
     return dtypes, pipe.codec.is_half
 
 
-@pytest.mark.parametrize(("sm", "gib"), [(75, 6), pytest.param(86, 8, marks=COMPILES)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("sm", "gib"), [(75, 6), (86, 8)])
 def test_depthpilot_upcasts_its_reference_as_diffusers_does_and_decodes_on_a_small_card(sm, gib):
     outcome = run(depthpilot_calls, sm=sm, gib=gib - 0.5)
     assert outcome.result == [["torch.float32", "torch.float32", "torch.float16"], True]
@@ -189,7 +190,8 @@ def default_devices():
     return colofast.load("demo").device.type, join_processes(None)[1].type
 
 
-@pytest.mark.parametrize(("sm", "device"), [(35, "cpu"), pytest.param(75, "cuda", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("sm", "device"), [(35, "cpu"), (75, "cuda")])
 def test_a_card_that_torch_does_not_support_is_passed_over(sm, device):
     outcome = run(default_devices, sm=sm)
     assert outcome.result == [device, device]

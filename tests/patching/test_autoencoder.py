@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load, save
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import colofast
@@ -128,6 +129,20 @@ def test_upsampling_takes_the_measured_route(monkeypatch, taken):
     monkeypatch.setattr(F, "conv_transpose2d", Mock(wraps=F.conv_transpose2d))
     assert_same(*pair())
     assert F.conv_transpose2d.called == taken
+
+
+@torch.no_grad()
+def test_activations_are_freed_as_soon_as_they_are_used(monkeypatch):
+    norm, seen, counts = colofast.ops.group_norm_silu, [], []
+
+    def counting(x, *arguments, **options):
+        seen.append(StorageWeakRef(x.untyped_storage()))
+        counts.append(sum(not storage.expired() for storage in seen))
+        return norm(x, *arguments, **options)
+
+    monkeypatch.setattr(colofast.ops, "group_norm_silu", counting)
+    round_trip(nn.Module.double(pair()[0]), torch.randn(1, 3, 4, 4, dtype=torch.float64))
+    assert max(counts) == 2  # a norm's input, and its residual block's
 
 
 def test_report_and_unpatch():

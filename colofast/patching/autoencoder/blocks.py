@@ -35,6 +35,7 @@ from colofast.patching.clip_cache import Derive, afresh
 from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
 
 _GAIN = "channels-last, with biases and residuals folded into a fused GroupNorm + SiLU"
+_WHERE = "(on a CPU, or a GPU from sm_80 on)"
 
 
 def plan(module: Any) -> Iterator[Decision]:
@@ -44,9 +45,9 @@ def plan(module: Any) -> Iterator[Decision]:
     elif not isinstance(module.conv_norm_out, nn.GroupNorm):
         yield Leave(module, f"it normalises with {type(module.conv_norm_out).__name__}, not GroupNorm")
     elif issubclass(cls, Encoder):
-        yield Swap(module, FusedEncoder, _GAIN)
+        yield Swap(module, FusedEncoder, f"{_GAIN} {_WHERE}")
     else:
-        yield Swap(module, FusedDecoder, f"{_GAIN}, and upsampling folded into its convolution")
+        yield Swap(module, FusedDecoder, f"{_GAIN}, and upsampling folded into its convolution {_WHERE}")
 
 
 Step = Callable[[Any, Pending], Pending]

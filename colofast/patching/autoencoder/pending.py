@@ -111,9 +111,10 @@ def run_residual_block(
 ) -> Pending:
     """The block's `norm1`, `conv1`, `norm2` and `conv2`, plus the shortcut. `time`, (N, C), is added halfway."""
     conv1, conv2 = block.conv1, block.conv2
+    dropout = None if is_idle(dropout) else dropout
     first = h.x.is_cpu and is_conv(conv1, 3) and fused_norm(block.norm1, activation, conv1, h.x)
     second = first and is_conv(conv2, 3) and fused_norm(block.norm2, activation, conv2, h.x)
-    if first and second and (dropout is None or is_idle(dropout)):
+    if first and second and dropout is None:
         x = h.total()
         hidden = ops.fused_conv(x, conv1.weight, add_biases(conv1.bias, time), norm=first)
         x = x if shortcut is None else run_conv(shortcut, x).total()

@@ -7,8 +7,9 @@ from importlib import import_module
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from colofast.patching import kan
+from colofast.patching import kan, near_misses
 from colofast.patching.latte import released
+from colofast.patching.llamagen import gpt, vq
 from colofast.patching.swap import Decision, Family, Leave
 
 OLDEST_DIFFUSERS = "0.33"  # the first whose blocks have `_gradient_checkpointing_func`, which the patches call
@@ -36,4 +37,4 @@ def _plan_diffusers(module: nn.Module) -> Iterator[Decision]:
             yield from import_module(family).plan(module)
 
 
-FAMILIES: list[Family] = [kan.plan, released.plan, _plan_diffusers]
+FAMILIES: list[Family] = [near_misses.plan, kan.plan, released.plan, gpt.plan, vq.plan, _plan_diffusers]

@@ -11,6 +11,7 @@ import colofast
 from bench.rivals.diffusers_latte import random_diffusers_latte
 from bench.rivals.efficient_kan import efficient_kan
 from bench.rivals.released_latte import Endora, Latte
+from tests.patching import look_alikes
 
 
 class ResearchKAN(nn.Module):
@@ -106,6 +107,50 @@ def latte(cls=Latte, *, batch=2, frames=3, size=4, depth=4, width=64, heads=2, c
 
 def endora():
     return latte(Endora, classes=0)
+
+
+def latte_img(cls=look_alikes.JointLatte, *, classes=3, images=2):
+    """With classes, it takes images in training alone."""
+    torch.manual_seed(0)
+    model = cls(width=16, heads=2, depth=4, size=4, frames=3, classes=classes)
+    labels = {"y": torch.randint(classes, (2,)), "y_image": torch.randint(classes, (2, images))} if classes else {}
+    args = torch.randn(2, 3 + images, 4, 4, 4), torch.randint(1000, (2,))
+    return Subject(model, args, {**labels, "use_image_num": images})
+
+
+def dit():
+    torch.manual_seed(0)
+    return Subject(look_alikes.DiT(), (torch.randn(2, 4, 4, 6), torch.randint(1000, (2,))))
+
+
+def gpt(**options):
+    torch.manual_seed(0)
+    return Subject(look_alikes.GPT(**options), (torch.randn(2, 6, 11), torch.randint(3, (2,))))
+
+
+def vq():
+    torch.manual_seed(0)
+    return Subject(look_alikes.VQModel(), (torch.randn(2, 3, 6, 8),))
+
+
+def families():
+    """A builder of `(model, inputs)` for each research family, by name. Its tensors have the batch first."""
+
+    def positional(build, *more):
+        def built():
+            subject = build()
+            return subject.model, (*subject.args, *more)
+
+        return built
+
+    return {
+        "latte": positional(lambda: latte(width=16, classes=0)),
+        "latte_img": positional(lambda: latte_img(classes=0), None, False, None, 2),
+        "dit": positional(dit),
+        "kan": positional(kan),
+        "gpt": positional(gpt),
+        "vq": positional(vq),
+    }
 
 
 def diffusers_latte(*, batch=2, frames=3, size=(4, 8), **config):

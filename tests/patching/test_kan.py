@@ -71,11 +71,12 @@ def test_knots_stay_exact_in_half_precision_until_unpatched():
 def edited(change):
     """A copy of the layer's class, not a subclass, whose forward passes through `change`."""
 
-    def forward(self, x):
-        return change(self, x, ResearchKAN.forward)
+    class Edited(nn.Module):
+        def forward(self, x):
+            return change(self, x, ResearchKAN.forward)
 
     layer = ResearchKAN(4, 3)
-    layer.__class__ = type("Edited", (nn.Module,), {"forward": forward})
+    layer.__class__ = Edited
     return layer
 
 
@@ -94,7 +95,8 @@ class Subclass(ResearchKAN):
         (lambda: edited(lambda self, x, f: f(self, x.tanh())), "computes something other"),
         (lambda: edited(lambda self, x, f: f(self, x.detach())), "computes something other"),
         (lambda: edited(lambda self, x, f: f(self, x) * (1 + self.training)), "computes something other"),
-        (lambda: edited(lambda self, x, f: (f(self, x), x)), "returns a tuple"),
+        (lambda: edited(lambda self, x, f: (f(self, x), x)), "computes something other"),
+        (lambda: edited(lambda self, x, f: [f(self, x)]), "returns a list"),
         (lambda: edited(lambda self, x, f: f(self, vars(self).setdefault("seen", x))), "stores something"),
     ],
 )

@@ -167,11 +167,12 @@ def test_other_attention_modes_are_left_and_the_rest_is_fused(mode):
 
 
 def test_attention_that_takes_a_mask_is_left():
-    def forward(self, x, mask=None):
-        return released_latte.Attention.forward(self, x)
+    class Masked(nn.Module):
+        def forward(self, x, mask=None):
+            return released_latte.Attention.forward(self, x)
 
     model = latte().model
-    model.blocks[0].attn.__class__ = type("Masked", (nn.Module,), {"forward": forward})
+    model.blocks[0].attn.__class__ = Masked
     assert reasons(colofast.patch(model)) == {"blocks.0.attn": "its forward takes (x, mask), not (x)"}
 
 

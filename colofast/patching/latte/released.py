@@ -1,13 +1,12 @@
-"""Latte and Endora as their authors released them, recognised by structure.
+"""Latte, Endora and DiT as their authors released them, recognised by structure.
 
 The attention, the MLP, the block and the model are each judged and swapped on their own, so that an edit to one of
 them costs only that one's speed.
 """
 
-import inspect
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +15,18 @@ from colofast import ops
 from colofast.nn.guards import is_observed, is_plain_linear, run_linear
 from colofast.patching.latte import blocks as video_blocks
 from colofast.patching.latte.blocks import TakesFrames, ignores_layout, is_idle, takes_frames
-from colofast.patching.recognise import Miniature, Stub, argument_names, decide, has
-from colofast.patching.swap import Decision, Leave, Patched, Swap, original_class
+from colofast.patching.latte.released_loops import MODEL, plan_loop
+from colofast.patching.recognise import Miniature, Stub, decide, has
+from colofast.patching.swap import Decision, Leave, Patched, Swap
 
-_ATTENTION = ("qkv", "proj", "attn_drop", "proj_drop", "num_heads", "scale", "attention_mode")
-_OTHER_MODES = ("eps", "causal", "ring_bucket_size")  # read only outside "math" mode
+_ATTENTION = ("qkv", "proj", "attn_drop", "proj_drop", "num_heads", "scale")
+_MODES = ("attention_mode", "eps", "causal", "ring_bucket_size")  # the last three are read only outside "math" mode
+_TIMM_SETTINGS = ("head_dim", "attn_dim", "fused_attn")
+_TIMM_NORMS = ("q_norm", "k_norm", "norm")
+_TIMM_IDLE = ("attn_drop", "gate", *_TIMM_NORMS)
 _MLP = ("fc1", "act", "fc2")
 _MLP_IDLE = ("drop", "drop1", "drop2", "norm")  # timm's releases differ in which of these they have
 _BLOCK = ("norm1", "attn", "norm2", "mlp", "adaLN_modulation")
-_MODEL = ("x_embedder", "t_embedder", "pos_embed", "temp_embed", "blocks", "final_layer", "unpatchify", "extras")
-_MODEL_OPTIONAL = ("y_embedder", "text_embedding_projection", "training", "out_channels", "patch_size")
-_ENDORA = ("pooling", "linear", "linear_2", "cov")  # used only when image features are passed in
 
 
 class FusedAttention(TakesFrames):
@@ -44,8 +44,8 @@ class FusedAttention(TakesFrames):
     def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
         if not self.takes_frames():
             return super().forward(x)
-        dim = x.shape[-1] // self.num_heads
-        qkv = run_linear(self.qkv, x).unflatten(-1, (3, self.num_heads, dim))
+        qkv = run_linear(self.qkv, x).unflatten(-1, (3, self.num_heads, -1))
+        dim = qkv.shape[-1]
         if not math.isclose(self.scale**-2, dim):  # the kernels scale by 1 / sqrt(dim); q carries any difference
             qkv = torch.cat([qkv[:, :, :1] * (self.scale * dim**0.5), qkv[:, :, 1:]], dim=2)
         if frames is None:
@@ -55,6 +55,24 @@ class FusedAttention(TakesFrames):
         return self.proj_drop(run_linear(self.proj, out.reshape(x.shape)))
 
 
+class FusedTimmAttention(Patched):
+    """DiT imports timm's attention, whose later releases add optional layers and a mask."""
+
+    qkv: nn.Module
+    proj: nn.Module
+    proj_drop: nn.Module
+    num_heads: int
+    scale: float
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # timm obeys another scale in some releases and settings only.
+        has_usual_scale = math.isclose(self.scale**-2, getattr(self, "head_dim", x.shape[-1] // self.num_heads))
+        if args or kwargs or not has_usual_scale or not _are_idle(self, _TIMM_IDLE):
+            return super().forward(x, *args, **kwargs)
+        out = ops.value_embed_attention_packed(run_linear(self.qkv, x).unflatten(-1, (3, self.num_heads, -1)))
+        return self.proj_drop(run_linear(self.proj, out.flatten(2)))
+
+
 class FusedMlp(Patched):
     fc1: Any
     fc2: Any
@@ -62,7 +80,7 @@ class FusedMlp(Patched):
 
     def forward(self, x: Tensor) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
-        idle = all(is_idle(layer) for name, layer in self._modules.items() if name in _MLP_IDLE)
+        idle = _are_idle(self, _MLP_IDLE)
         if idle and _is_tanh_gelu(self.act) and not is_observed(self.act) and all(map(is_plain_linear, (fc1, fc2))):
             return ops.gelu_mlp(x, fc1.weight, fc1.bias, fc2.weight, fc2.bias)
         return super().forward(x)
@@ -88,56 +106,9 @@ class FusedBlock(TakesFrames):
         return torch.addcmul(x, gate2, self.mlp(normed))
 
 
-class FusedModel(Patched):
-    x_embedder: nn.Module
-    t_embedder: nn.Module
-    y_embedder: nn.Module
-    final_layer: nn.Module
-    blocks: nn.ModuleList
-    pos_embed: Tensor
-    temp_embed: Tensor
-    unpatchify: Any
-    extras: int
-    _options: ClassVar[dict[str, Any]]
-
-    def __init_subclass__(cls) -> None:
-        # Latte, Endora and their joint image variants each order the arguments after (self, x, t) differently.
-        super().__init_subclass__()
-        parameters = list(inspect.signature(cls._swapped_from[1].forward).parameters.values())
-        cls._options = {parameter.name: parameter.default for parameter in parameters[3:]}
-
-    def forward(self, x: Tensor, t: Tensor, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._options, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not self._can_skip_transposes(x, given):
-            return super().forward(x, t, *args, **kwargs)
-        options = self._options | given
-        batch, frames = x.shape[:2]
-        x = x.half() if options["use_fp16"] else x
-        tokens = self.x_embedder(x.flatten(0, 1)) + self.pos_embed  # (B * F, P, D) from here to the end
-        c = self.t_embedder(t, use_fp16=options["use_fp16"])
-        if self.extras == 2:
-            c = c + self.y_embedder(options["y"], self.training)
-        c = c.repeat_interleave(frames, dim=0)
-        for index, block in enumerate(self.blocks):
-            if index == 1:
-                tokens = video_blocks.add_frame_positions(tokens, self.temp_embed, frames)
-            tokens = block(tokens, c, frames) if index % 2 else block(tokens, c)
-        return self.unpatchify(self.final_layer(tokens, c)).unflatten(0, (batch, frames))
-
-    def _can_skip_transposes(self, x: Tensor, given: dict[str, Any]) -> bool:
-        """Anything unusual, bad input too, is for the model's own forward; its blocks are still the fused ones."""
-        others = [name for name in given if name not in ("y", "use_fp16")]
-        return (
-            all(name in self._options and _is_default(given[name], self._options[name]) for name in others)
-            and x.dim() == 5
-            and x.shape[0] > 0
-            and x.shape[1] == self.temp_embed.shape[1]
-            and all(takes_frames(block) for index, block in enumerate(self.blocks) if index % 2)
-        )
-
-
-def _is_default(value: object, default: object) -> bool:
-    return type(value) is type(default) and value == default
+def _are_idle(module: nn.Module, names: tuple[str, ...]) -> bool:
+    """Whether those of the named layers that `module` has may be skipped."""
+    return all(is_idle(layer) for name, layer in module._modules.items() if name in names)
 
 
 def _is_tanh_gelu(layer: nn.Module) -> bool:
@@ -147,20 +118,29 @@ def _is_tanh_gelu(layer: nn.Module) -> bool:
 def plan(module: Any) -> Iterator[Decision]:
     if has(module, *_BLOCK):
         yield from (_plan_block(module), _plan_attention(module.attn), _plan_mlp(module.mlp))
-    elif has(module, *_MODEL):
+    elif has(module, *MODEL):
         yield _plan_model(module)
 
 
 def _plan_attention(attn: Any) -> Decision:
     if not has(attn, *_ATTENTION):
-        return Leave(attn, "it is not Latte's attention")
+        return Leave(attn, "it is not Latte's or timm's attention")
+    if not has(attn, "attention_mode"):
+        return _plan_timm_attention(attn)
     if attn.attention_mode != "math":
         return Leave(
             attn,
             f"attention_mode is {attn.attention_mode!r}, and released modes other than 'math' mix up axes or are "
             "not softmax attention; set it to 'math' if the weights were trained that way",
         )
-    return decide(attn, FusedAttention, "fused attention", _ATTENTION + _OTHER_MODES, _small_attention)
+    return decide(attn, FusedAttention, "fused attention", _ATTENTION + _MODES, _small_attention)
+
+
+def _plan_timm_attention(attn: nn.Module) -> Decision:
+    if any(type(layer) not in (nn.Identity, nn.Dropout) for name, layer in attn.named_children() if name in _TIMM_IDLE):
+        return Leave(attn, "it has norms or a gate, which DiT's attention does not")
+    reads = _ATTENTION + _TIMM_SETTINGS + _TIMM_IDLE
+    return decide(attn, FusedTimmAttention, "fused attention", reads, _small_timm_attention)
 
 
 def _plan_mlp(mlp: Any) -> Decision:
@@ -178,17 +158,14 @@ def _plan_block(block: Any) -> Decision:
 def _plan_model(model: Any) -> Decision:
     if model.extras not in (1, 2):
         return Leave(model, "text-conditioned releases differ from one another, so the transposes stay")
-    if not {"y", "use_fp16"} <= set(argument_names(original_class(model))):
-        return Leave(model, "its forward does not take y and use_fp16, so the transposes stay")
-    temporal = list(model.blocks)[1::2]
-    if len(model.blocks) % 2 or not all(has(block, *_BLOCK) and _is_swapped_whole(block) for block in temporal):
+    if len(model.blocks) % 2 or not all(map(_will_take_frames, list(model.blocks)[1::2])):
         return Leave(model, video_blocks.BLOCKS_LEFT)
-    decision = decide(model, FusedModel, video_blocks.MODEL_GAIN, _MODEL + _MODEL_OPTIONAL + _ENDORA, _small_model)
-    return decision if isinstance(decision, Swap) else Leave(model, f"{decision.detail}, so the transposes stay")
+    return plan_loop(model)
 
 
-def _is_swapped_whole(block: nn.Module) -> bool:
-    return all(isinstance(decision, Swap) for decision in plan(block))
+def _will_take_frames(block: Any) -> bool:
+    is_lattes = has(block, *_BLOCK) and has(block.attn, "attention_mode")
+    return is_lattes and all(isinstance(decision, Swap) for decision in plan(block))
 
 
 # Miniatures. Every axis has its own size, so that mixing two of them up shows.
@@ -198,6 +175,12 @@ def _small_attention(attn: Any) -> Miniature:
     x = 3 * torch.randn(3, 5, 8)
     linears = {"qkv": nn.Linear(8, 24), "proj": nn.Linear(8, 8)}
     return Miniature({**linears, "attn_drop": nn.Dropout(0), "proj_drop": nn.Tanh(), "num_heads": 2}, [x])
+
+
+def _small_timm_attention(attn: Any) -> Miniature:
+    small = _small_attention(attn)
+    norms = {name: nn.Identity() for name in _TIMM_NORMS if name in attn._modules}
+    return small._replace(attributes=small.attributes | norms | {"head_dim": 4, "attn_dim": 8, "scale": 0.5})
 
 
 def _small_mlp(mlp: Any) -> Miniature:
@@ -216,37 +199,3 @@ def _small_block(block: Any) -> Miniature:
         "adaLN_modulation": nn.Linear(8, 48),
     }
     return Miniature(layers, [x, c])
-
-
-class _Mixer(TakesFrames):
-    """Stands for a block: its result depends on its depth, its conditioning, and the axis along which it mixes."""
-
-    def __init__(self, depth: int) -> None:
-        super().__init__()
-        self.depth = depth
-
-    def takes_frames(self) -> bool:
-        return True
-
-    def forward(self, x: Tensor, c: Tensor, frames: int | None = None) -> Tensor:
-        sequences = x if frames is None else x.unflatten(0, (-1, frames))
-        return x + 0.1 * (sequences.cumsum(1).reshape(x.shape).tanh() + c[:, None] + self.depth).sin()
-
-
-def _small_model(model: Any) -> Miniature:
-    batch, frames, side, width = 2, 3, 4, 8  # 2 x 2 patches of 2 channels fill the width exactly
-    x, t, y = torch.randn(batch, frames, 2, side, side), torch.tensor([1, 4]), torch.tensor([3, 0])
-    times, labels = torch.randn(2, 5, width), torch.randn(2, 5, width)
-    attributes = {
-        # Gradients are compared at the two tables, since the one that reaches x is rounded to fp16 on the way.
-        "x_embedder": Stub(lambda images: images.detach().reshape(-1, side, width), patch_size=(2, 2)),
-        "t_embedder": Stub(lambda t, use_fp16=False: times[int(use_fp16), t]),
-        "y_embedder": Stub(lambda y, train: labels[int(train), y]),
-        "pos_embed": nn.Parameter(torch.randn(1, side, width)),
-        "temp_embed": nn.Parameter(torch.randn(1, frames, width)),
-        "blocks": nn.ModuleList(_Mixer(depth) for depth in range(len(model.blocks))),
-        "final_layer": _Mixer(-1),
-        "out_channels": 2,
-        "patch_size": 2,
-    }
-    return Miniature(attributes, [x, t], [{"y": y, "use_fp16": half} for half in (False, True)])

@@ -1,6 +1,7 @@
 """What every launcher needs from the host: the GPU's traits, sizes and strides, and the launch itself."""
 
 import functools
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ Config = dict[str, int]
 # For kernels where ptxas, left to itself, picks a low register limit and then spills to meet it.
 ALL_REGISTERS: Config = {"maxnreg": 255}
 NVIDIA_OPTIONS = ("maxnreg", "launch_pdl")  # Triton's AMD back end raises KeyError on these
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)  # of `colofast.ops.replay`, while it records
 
 
 class Gpu(NamedTuple):
@@ -73,7 +75,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, /, **argume
     if torch.version.hip:
         arguments = {name: value for name, value in arguments.items() if name not in NVIDIA_OPTIONS}
     if device.index is None or device.index == torch.cuda.current_device():  # only a GPU's tensors have an index
-        kernel[grid](**arguments)
+        compiled = kernel[grid](**arguments)
     else:
         with torch.cuda.device(device):
-            kernel[grid](**arguments)
+            compiled = kernel[grid](**arguments)
+    if (tape := recorder.get()) is not None:
+        tape.on_triton(kernel, compiled, grid, device, arguments)

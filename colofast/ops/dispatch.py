@@ -10,23 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from colofast.kernels.tables import bucket, route
 from colofast.ops import native, probes, self_check
 from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle, triton_obstacle
-from colofast.ops.kernel_op import is_intercepted
-from colofast.ops.replay import replay_of
+from colofast.ops.plans import Plans, Work, signature
+from colofast.ops.plans import forget_plans as forget_plans
 
-Work = Callable[..., Any]
-"""Does an op's work for any arguments of one signature. It holds no tensor."""
 Trial = Callable[..., Any]
 """Takes a `Work` and random arguments, and gives the tensors that the check compares."""
 
 _UNCHECKED = "unchecked"
-MAX_PLANS = 1024  # of one op; then all are forgotten
-_CONSTANTS = frozenset({type(None), bool, int, float, str})
-_AUTOCAST_DEVICES = ("cuda", "cpu")  # on any other, the reference serves
 
 
 class Way(NamedTuple):
@@ -55,23 +49,6 @@ def on_triton(reference: Work, work: Work, obstacle: str | None = None) -> Ways:
     return Ways(reference, {"triton": Way(work, obstacle)})
 
 
-def _signature(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that a plan may depend on. None where more than that matters, and nothing can be remembered."""
-    if is_intercepted() or forward_ad._current_level >= 0:
-        return None
-    parts: list[Any] = [current_backend(), torch.is_grad_enabled()]
-    if torch._C._is_any_autocast_enabled():
-        parts += [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in _AUTOCAST_DEVICES]
-    for x in arguments:
-        if (kind := type(x)) in _CONSTANTS:
-            parts += kind, x
-        elif kind in PLAIN_TENSORS and not x.is_neg():
-            parts += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
-        else:
-            return None
-    return tuple(parts)
-
-
 def _preferred(x: Tensor) -> str:
     return "triton" if x.is_cuda else "native"
 
@@ -92,27 +69,21 @@ class Op:
     The function raises ValueError for arguments that do not suit the op. The first is a tensor.
     """
 
-    def __init__(self, name: str, axes: str, ways: Callable[..., Ways], trial: Trial | None, is_random: bool) -> None:
-        self.name, self.ways, self.trial, self._axes, self._is_random = name, ways, trial, axes.split(), is_random
-        self.plans: dict[tuple[Any, ...], Work] = {}
+    def __init__(self, name: str, axes: str, ways: Callable[..., Ways], trial: Trial | None) -> None:
+        self.name, self.ways, self.trial, self._axes = name, ways, trial, axes.split()
+        self.plans = Plans()
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._choose(arguments)[1](*arguments)
         for observer in _observers:
             observer(self.name, self, arguments)
-        signature = _signature(arguments)
-        if signature is None:
-            return self._choose(arguments)[1](*arguments)
-        work = self.plans.get(signature)
-        if work is None:
-            backend, work = self._choose(arguments)
-            if backend == "native" and not (self._is_random or is_training(*_tensors(arguments))):
-                work = replay_of(work, arguments) or work
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.clear()
-            if backend != _UNCHECKED:
-                self.plans[signature] = work
+        key = signature(arguments)
+        if work := self.plans.get(key):
+            return work(*arguments)
+        backend, work = self._choose(arguments)
+        if key and backend != _UNCHECKED:
+            self.plans.keep(key, work, replays=backend != "torch" and not is_training(*_tensors(arguments)))
         return work(*arguments)
 
     def _choose(self, arguments: Sequence[Any]) -> tuple[str, Work]:
@@ -163,20 +134,17 @@ def _verdict(name: str, described: tuple[Any, ...], device: torch.device, wins: 
     return self_check.passes(name if wins else f"{name}-unfused", described, device, works)
 
 
-def op(
-    name: str, axes: str = "", *, trial: Trial | None = None, is_random: bool = False
-) -> Callable[[Callable[..., Ways]], Op]:
+def op(name: str, axes: str = "", *, trial: Trial | None = None) -> Callable[[Callable[..., Ways]], Op]:
     """Makes an `Op`.
 
     Args:
         name: Its public name.
         axes: For an op with a Triton kernel, a word for each argument, as `probes` describes.
         trial: How the check calls the kernel and the reference, where plain random arguments will not do.
-        is_random: Whether it draws numbers, and so may not be rehearsed.
     """
 
     def register(ways: Callable[..., Ways]) -> Op:
-        OPS[name] = Op(name, axes, ways, trial, is_random)
+        OPS[name] = Op(name, axes, ways, trial)
         return OPS[name]
 
     return register
@@ -184,12 +152,6 @@ def op(
 
 def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
     return [x for x in arguments if isinstance(x, Tensor)]
-
-
-def forget_plans() -> None:
-    """For when something that the choice depends on has changed, such as a tuned table."""
-    for each in OPS.values():
-        each.plans.clear()
 
 
 @contextmanager

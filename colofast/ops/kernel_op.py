@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from colofast.kernels.launch import recorder
 from colofast.ops.backend import PLAIN_TENSORS
+from colofast.ops.plans import Plans, is_intercepted, signature
 
 
 class KernelOp:
     """`torch.library.custom_op`, which an eager call goes round: the dispatcher costs more than a small kernel does.
 
-    Arguments are positional, and the first is a tensor. The result is a tensor, or a list or tuple of them.
+    Arguments are positional, and the first is a tensor or a list of them. The result is a tensor, or a list or tuple of them.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], mutates: Sequence[str]) -> None:
-        self._function = function
+        self._function, self._plans = function, Plans()
         self._operator = torch.library.custom_op(f"colofast::{name}", function, mutates_args=mutates)
         self._differentiable: Callable[..., Any] = self._operator  # which refuses a backward pass that it lacks
         self.register_fake = self._operator.register_fake
@@ -27,7 +29,7 @@ class KernelOp:
         self._operator.register_autograd(backward, setup_context=setup_context)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            result = self._function(*arguments)
+            result = self._run(arguments)
             setup_context(ctx, arguments, result)
             ctx.gives_list = isinstance(result, list)
             return tuple(result) if ctx.gives_list else result
@@ -40,38 +42,24 @@ class KernelOp:
         self._differentiable = function.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or is_intercepted()
-            or type(arguments[0]) not in PLAIN_TENSORS
-            or _any_negated(arguments)
-        ):
+        if torch.compiler.is_compiling():
             return self._operator(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return self._differentiable(*arguments)
-        return self._function(*arguments)
+            is_seen = is_intercepted() or type(arguments[0]) not in PLAIN_TENSORS
+            return (self._operator if is_seen else self._differentiable)(*arguments)
+        return self._run(arguments)
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        key = signature(arguments)
+        if work := self._plans.get(key):
+            return work(*arguments)
+        if key:
+            self._plans.keep(key, self._function, replays=True)
+        return (self._function if key or recorder.get() else self._operator)(*arguments)
 
 
 def kernel_op(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], KernelOp]:
     return lambda function: KernelOp(name, function, mutates)
-
-
-def _any_negated(values: Sequence[Any]) -> bool:
-    """A view such as `z.conj().imag` holds its values with the other sign, until the dispatcher resolves it."""
-    for x in values:  # noqa: SIM110, a generator takes twice as long
-        if x.is_neg() if type(x) in PLAIN_TENSORS else type(x) is list and _any_negated(x):
-            return True
-    return False
-
-
-def is_intercepted() -> bool:
-    """Whether something expects to see each operator that runs."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    )
 
 
 def needs_reference(grads: Sequence[Tensor]) -> bool:

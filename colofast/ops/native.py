@@ -1,9 +1,7 @@
 """The way into `colofast._C`, the C++ kernels for a CPU."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from colofast.kernels.launch import recorder
 from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle
 
 try:
@@ -32,9 +31,6 @@ INSTRUCTION_SET: str | None = _C and _instruction_set()
 """The kernels in use: "avx512", "avx2" or "portable". None where they are absent, and `MISSING` then says why."""
 IS_AMD: bool = INSTRUCTION_SET in ("avx512", "avx2") and _C.IS_AMD
 
-Call = tuple[str, Sequence[Any], Sequence[Tensor | None]]  # the arguments of `run`
-_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
-
 
 def call(kernel: str, values: Sequence[Any]) -> None:
     getattr(_C, kernel)((INSTRUCTION_SET, torch.get_num_threads()), *values)
@@ -42,21 +38,9 @@ def call(kernel: str, values: Sequence[Any]) -> None:
 
 def run(kernel: str, *inputs: Any, into: Sequence[Tensor | None]) -> None:
     """Runs one of `csrc/bindings/module.cpp`'s functions on torch's threads. It fills the fresh tensors in `into`."""
-    if (calls := _recorded.get()) is not None:
-        calls.append((kernel, inputs, into))
-    else:
-        call(kernel, [to_dlpack(x) if isinstance(x, Tensor) else x for x in (*inputs, *into)])
-
-
-@contextmanager
-def recording() -> Iterator[list[Call]]:
-    """Within this block, `run` only lists its calls."""
-    calls: list[Call] = []
-    token = _recorded.set(calls)
-    try:
-        yield calls
-    finally:
-        _recorded.reset(token)
+    call(kernel, [to_dlpack(x) if isinstance(x, Tensor) else x for x in (*inputs, *into)])
+    if (tape := recorder.get()) is not None:
+        tape.on_native(call, kernel, (*inputs, *into))
 
 
 def obstacle(*tensors: Tensor | None) -> str | None:

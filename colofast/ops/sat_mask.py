@@ -180,7 +180,7 @@ def _without_chance(work: Any, x: Tensor, segment: int, p_max: float, rule: str,
 
 
 _rates = op("sat_rates", "nlC")(_ways)
-_masked = op("sat_mask", "nlC", trial=_without_chance, is_random=True)(_ways)
+_masked = op("sat_mask", "nlC", trial=_without_chance)(_ways)
 
 
 def sat_rates(x: Tensor, *, segment: int = 8, p_max: float = 0.3, rule: str = "paper") -> Tensor:

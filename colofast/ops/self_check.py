@@ -1,11 +1,11 @@
 """Each Triton kernel is compared with its reference before its first use on a card, and the verdict is kept on disk."""
 
-import functools
 import hashlib
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from colofast import __version__
 from colofast.files import cache_folder, read_versioned_json, staged, write_versioned_json
 from colofast.ops import probes
+from colofast.ops.replay import record
 
 Work = Callable[..., Any]
 FORMAT = "colofast kernel check", 1
@@ -39,8 +40,7 @@ def passes(
     It is None where there is no verdict yet and a graph is being captured.
     `works(*arguments)` gives the kernel's function and the reference's.
     """
-    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    trains = torch.is_grad_enabled()
+    autocast, trains = _autocast(device), torch.is_grad_enabled()
     key = repr([name, autocast, trains, probes.kind_of(described)])
     path = _folder(device) / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     fault = _faults[path] if path in _faults else _recorded(path)
@@ -62,13 +62,17 @@ def passes(
     return not fault
 
 
+def _autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def _warn(cause: str, message: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(f"colofast: {message}", stacklevel=2)
 
 
-@functools.cache
+@cache
 def _software() -> str:
     package = Path(__file__).resolve().parents[1]
     sources = sorted([*package.glob("kernels/*.py"), *package.glob("ops/*.py")])
@@ -118,18 +122,28 @@ def _find_fault(
         exact = _results(reference, [_widened(x) for x in probes.draw(described, device)], None)
         plain = _results(reference, probes.draw(described, device), autocast)
         try:
-            ours = _results(kernel, probes.draw(described, device), autocast)
+            first = _results(kernel, probes.draw(described, device), autocast)
+            later = _results(partial(_replayed, kernel, described), probes.draw(described, device), autocast)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers and drivers raise anything
             lines = str(error).strip().splitlines() or [""]
             return f"cannot run here: {type(error).__name__}: {lines[0]}", isinstance(error, torch.AcceleratorError)
-    for found, usual, right in zip(ours, plain, exact, strict=True):
+    for found, usual, right in zip(first + later, plain * 2, exact * 2, strict=True):
         step = torch.finfo(usual.dtype).eps if usual.is_floating_point() else 0.0
         bound = max(_ROUNDINGS * max(_error(usual, right), step), _LEAST_BOUND)
         if not (difference := _error(found, right) if found.shape == right.shape else 1.0) <= bound:
             return f"{_DIFFERS} by {difference:.0%}", True
     return "", True
+
+
+def _replayed(kernel: Work, described: Sequence[Any], *arguments: Any) -> Any:
+    """As the calls after the second are served, which launch in another way."""
+    others = probes.draw(described, arguments[0].device)
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in others):
+        return record(kernel, others)[1](*arguments)
+    _results(kernel, others, _autocast(others[0].device))  # each kernel's operator records itself
+    return kernel(*arguments)
 
 
 def _widened(x: Any) -> Any:

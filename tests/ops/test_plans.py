@@ -9,14 +9,16 @@ import torch.nn.functional as F
 
 import colofast
 from colofast import ops
-from colofast.ops import dispatch
-from colofast.ops.replay import replay_of
+from colofast.ops import dispatch, plans
+from colofast.ops.replay import record
 
 pytest.importorskip("colofast._C")
 
 
 def assert_right(op, *inputs, **options):
-    found = op(*inputs, **options)
+    """The first call plans, the second records and the third replays."""
+    first, second, found = (op(*inputs, **options) for _ in range(3))
+    torch.testing.assert_close([first, second], [found, found], rtol=0, atol=0)
     with colofast.backend("torch"):
         torch.testing.assert_close(found, op(*inputs, **options), rtol=1e-4, atol=1e-4)
     return found
@@ -68,20 +70,46 @@ def test_a_plan_keeps_no_tensor_and_draws_no_number():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_only_views_are_replayed():
-    def attend(x):
-        return ops.attention_kernels.attend([x.unsqueeze(2)] * 3, None, None, "native").squeeze(2)
+def attend(x):
+    return ops.attention_kernels.attend([x.unsqueeze(2)] * 3, None, None, "native").squeeze(2)
 
-    x = torch.randn(1, 6, 2, 8)
-    assert torch.equal(replay_of(attend, [torch.zeros_like(x)])(x), attend(x))
-    assert replay_of(lambda x: attend(2 * x), [x]) is None
-    assert replay_of(lambda x: 2 * attend(x), [x]) is None
-    assert replay_of(lambda x: attend(x)[:, 1:], [x]) is None
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x, y: attend(x),
+        lambda x, y: attend(2 * x[:, 1:].flip(1)) + y[:, 1:],
+        lambda x, y: (attend(y)[:, 1:], x, [attend(x).mul_(y).sum(1), None]),
+        lambda x, y: attend(attend(x).transpose(1, 2).contiguous()).flatten(1).chunk(2, 1),
+    ],
+)
+def test_a_replay_gives_what_the_function_does_whatever_was_recorded(work):
+    same = torch.randn(1, 6, 2, 8)
+    recorded, replay = record(work, [same, same])
+    x, y = torch.randn(3, 1, 6, 2, 8)[1:]
+    assert replay is not work
+    torch.testing.assert_close([recorded, replay(x, y)], [work(same, same), work(x, y)], rtol=0, atol=0)
+
+
+def test_what_a_replay_could_not_follow_is_not_replayed():
+    x, outside = torch.randn(2, 1, 6, 2, 8)
+    for work in (
+        lambda x: attend(x) + outside,
+        lambda x: attend(x) if x.sum() > 0 else attend(-x),
+        lambda x: attend(x).view(torch.int32) + 1,
+        lambda x: sum(attend(x) for _ in range(20)),
+    ):
+        assert record(work, [x])[1] is work
+
+
+def test_replayed_gradients():
+    q, k, v = (torch.randn(1, 3, 4, 2, 8, requires_grad=True) for _ in range(3))
+    assert_right(lambda: torch.autograd.grad(ops.timestream_attention(q, k, v, v).sin().sum(), (q, k, v)))
 
 
 def test_plans_are_made_once_and_their_number_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 2)
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
     made = []
-    op = dispatch.Op("sum", "", lambda x: (made.append(len(x)), dispatch.Ways(torch.sum))[1], None, False)
+    op = dispatch.Op("sum", "", lambda x: (made.append(len(x)), dispatch.Ways(torch.sum))[1], None)
     assert [op(torch.ones(n)).item() for n in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
     assert made == [1, 2, 3, 1]

@@ -6,7 +6,7 @@ out as a flat function in which a view is only an offset from a pointer. Its tex
 
 import inspect
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -149,31 +149,33 @@ def record(work: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Cal
 
     No gradient may be needed.
     """
-    tape, originals = _Tape(), {}
-
-    def alias(x: Any) -> tuple[Any, str]:
-        """An object of its own for each tensor, since the same one may be given twice, and how to unpack it."""
-        if isinstance(x, list):
-            items = [alias(item) for item in x]
-            return [item for item, _ in items], f"[{', '.join(name for _, name in items)}]"
-        if not isinstance(x, Tensor):
-            return x, "_"
-        name, own = f"a{len(originals)}", x.detach()
-        originals[id(own)] = x, tape.follow(own, name)
-        return own, name
-
-    aliases, unpacking = alias(list(arguments))
+    tape, given = _Tape(), _tensors(arguments)
+    aliases = [x.detach() for x in given]  # an object for each, since the same tensor may be given twice
+    inputs = [tape.follow(x, f"a{number}") for number, x in enumerate(aliases)]
+    own = _with_tensors(list(arguments), iter(aliases))
     token = recorder.set(tape)
     try:
         with tape:
-            result = work(*aliases)
+            result = work(*own)
     finally:
         recorder.reset(token)
-    inputs = [origin for _, origin in originals.values()]
-    replay = _written_out(tape, unpacking, inputs, result, work, _tensors(arguments)[0].device)
-    if type(result) is tuple:  # an argument that is handed back is the caller's own
-        result = tuple(originals[id(y)][0] if id(y) in originals else y for y in result)
-    return originals[id(result)][0] if id(result) in originals else result, replay
+    replay = _written_out(tape, _unpacking(own, tape), inputs, result, work, given[0].device)
+    callers = dict(zip(map(id, aliases), given, strict=True))  # an argument that is handed back is the caller's own
+    if type(result) is tuple:
+        return tuple(callers.get(id(y), y) for y in result), replay
+    return callers.get(id(result), result), replay
+
+
+def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_with_tensors(item, tensors) for item in value]
+    return next(tensors) if isinstance(value, Tensor) else value
+
+
+def _unpacking(value: Any, tape: _Tape) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_unpacking(item, tape) for item in value)}]"
+    return origin.name if isinstance(value, Tensor) and (origin := tape.origin(value)) else "_"
 
 
 def _written_out(

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from colofast import __version__
 from colofast.files import cache_folder, read_versioned_json, staged, write_versioned_json
 from colofast.ops import probes
 from colofast.ops.replay import record
@@ -76,7 +75,7 @@ def _warn(cause: str, message: str) -> None:
 def _software() -> str:
     package = Path(__file__).resolve().parents[1]
     sources = sorted([*package.glob("kernels/*.py"), *package.glob("ops/*.py")])
-    versions = f"{__version__} {torch.__version__} {import_module('triton').__version__}"
+    versions = f"{torch.__version__} {import_module('triton').__version__}"
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hexdigest()
 
 

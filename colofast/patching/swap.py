@@ -87,7 +87,7 @@ def patched_class(mixin: type[Patched], original: type[nn.Module]) -> type[Patch
     return _classes[bases]
 
 
-def _guarded(mixin: type[Patched], original: type[nn.Module]) -> Callable[..., Any]:
+def _guarded(mixin: Any, original: Any) -> Callable[..., Any]:
     @functools.wraps(mixin.forward)
     def forward(self: Patched, *args: Any, **kwargs: Any) -> Any:
         return (original if self.steps_aside() else mixin).forward(self, *args, **kwargs)

@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from colofast.kernels.launch import Config, next_power_of_2, precision_key
 from colofast.kernels.tables import route, tuned
 
-# Reasoned, not measured: `python -m bench.tune decode_route` overrides both for the GPU that it runs on.
+# Reasoned, not measured: `colofast tune --op decode` overrides both for the GPU that it runs on.
 MOST_MATVEC_ROWS, MOST_FUSED_ROWS = 4, 128
 LONGEST_MATVEC = 4096  # a program holds whole rows of a weight matrix in registers
 
@@ -45,8 +45,7 @@ def choose_plan(x: torch.Tensor, longest: int, may_overlap: bool) -> Plan:
     default = Route.MATVEC if rows <= MOST_MATVEC_ROWS else wide
     chosen = Route(tuned("decode_route", key, {"route": default}, device)["route"])
     # PDL, which needs sm_90, is off until the tuner has seen it agree and gain on that card.
-    gained = bool(tuned("decode_overlap", key, {"overlap": 0}, device)["overlap"])
-    overlap = may_overlap and route("dependent_launch", "", gained, device)
+    overlap = may_overlap and route("dependent_launch", key, False, device)
     return Plan(wide if chosen == Route.MATVEC and longest > LONGEST_MATVEC else chosen, overlap)
 
 

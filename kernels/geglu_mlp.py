@@ -17,7 +17,7 @@ from colofast.kernels.tables import tuned
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # A product this shallow is bound by writing its result, and the epilogue writes half as much and rereads nothing.
-# Deeper ones are bound by arithmetic, which is cuBLAS's to do. `python -m bench.tune geglu_linear` tries both.
+# Deeper ones are bound by arithmetic, which is cuBLAS's to do. `colofast tune --op geglu_mlp` tries both.
 FUSED_DEPTH = 640
 
 

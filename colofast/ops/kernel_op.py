@@ -14,7 +14,7 @@ from colofast.ops.plans import Plans, is_intercepted, signature
 class KernelOp:
     """`torch.library.custom_op`, which an eager call goes round: the dispatcher costs more than a small kernel does.
 
-    Arguments are positional, and the first is a tensor or a list of them. The result is a tensor, or a list or tuple of them.
+    Arguments are positional, and the first is a tensor or a list of them. So is the result, which may also be a tuple.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], mutates: Sequence[str]) -> None:

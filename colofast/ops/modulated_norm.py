@@ -43,6 +43,29 @@ def modulated_norm_ref(
     return x, cast(add_product(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale), compute_dtype(x))
 
 
+def _varying_axes(rank: int, *operands: Tensor | None) -> int:
+    """How many leading axes, of a tensor of this rank, the operands that broadcast to it vary over."""
+    given = [m for m in operands if m is not None]
+    return max([0, *[rank - m.ndim + axis + 1 for m in given for axis in range(m.ndim - 1) if m.shape[axis] != 1]])
+
+
+def _table_shape(shape: Sequence[int], axes: int) -> tuple[int, ...]:
+    return *shape[:axes], *[1] * (len(shape) - 1 - axes), shape[-1]
+
+
+def _table(operand: Tensor | None, shape: Sequence[int], axes: int) -> Any:
+    """(groups, width), with a row for each index of the leading `axes` of `shape`."""
+    if operand is None:
+        return None
+    return dense_rows(operand.expand(_table_shape(shape, axes)).reshape(math.prod(shape[:axes]), shape[-1]))
+
+
+def _groups(x: Tensor | None, axes: int) -> Any:
+    """(groups, rows, width), contiguous."""
+    return x if x is None else x.contiguous().view(math.prod(x.shape[:axes]), math.prod(x.shape[axes:-1]), x.shape[-1])
+
+
+# The views are taken inside the operators, where autograd does not record them and a replay skips them.
 @kernel_op("modulated_norm")
 def _forward(
     x: Tensor,
@@ -53,27 +76,24 @@ def _forward(
     eps: float,
     dtype: torch.dtype,
     code: Tensor | None,
-    code_repeat: int,
+    axes: int,
     backend: str,
 ) -> list[Tensor]:
-    modulated = dense(x), dense_rows(shift), dense_rows(scale), dense(branch), dense_rows(gate)
-    return KERNELS[backend].modulated_norm_fwd(*modulated, eps, dtype, dense(code), code_repeat)
+    """[y], then its rows' scales if it is fp8, then the residual if anything was added."""
+    code_repeat = 1
+    if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
+        covered = x.shape[-max(code.ndim, 1) :]
+        code_axes = _varying_axes(len(covered), code)
+        code, code_repeat = dense(_table(code, covered, code_axes)), math.prod(covered[code_axes:-1])
+    shift, scale, gate = (_table(operand, x.shape, axes) for operand in (shift, scale, gate))
+    grouped = _groups(x, axes), shift, scale, _groups(branch, axes), gate
+    results = KERNELS[backend].modulated_norm_fwd(*grouped, eps, dtype, code, code_repeat)
+    return [y.view(*x.shape[:-1], y.shape[2]) for y in results]
 
 
 @_forward.register_fake
-def _(
-    x: Tensor,
-    shift: Tensor,
-    scale: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    eps: float,
-    dtype: torch.dtype,
-    code: Tensor | None,
-    code_repeat: int,
-    backend: str,
-) -> list[Tensor]:
-    fp8_scales = [x.new_empty((*x.shape[:2], 1), dtype=torch.float32)] if dtype == FP8 else []
+def _(x: Tensor, shift: Any, scale: Any, branch: Any, gate: Any, eps: float, dtype: Any, code: Any, *_: Any) -> Any:
+    fp8_scales = [x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)] if dtype == FP8 else []
     residual = [] if branch is None and code is None else [x.new_empty(x.shape)]
     return [x.new_empty(x.shape, dtype=dtype), *fp8_scales, *residual]
 
@@ -86,54 +106,45 @@ def _backward(
     branch: Tensor | None,
     gate: Tensor | None,
     eps: float,
+    axes: int,
     backend: str,
 ) -> list[Tensor]:
-    dresidual = None if branch is None else dense(grads[1])
-    return KERNELS[backend].modulated_norm_bwd(
-        dense(grads[0]), dresidual, dense(residual), dense_rows(scale), dense(branch), dense_rows(gate), eps
-    )
+    """[dx, the gradients of shift, scale and any gate, stacked], then that of any branch."""
+    shape = residual.shape
+    given = [_groups(x, axes) for x in (grads[0], None if branch is None else grads[1], residual)]
+    operands = _table(scale, shape, axes), _groups(branch, axes), _table(gate, shape, axes)
+    dx, sums, *dbranch = KERNELS[backend].modulated_norm_bwd(*given, *operands, eps)
+    sums = cast(sums, scale.dtype).view(len(sums), *_table_shape(shape, axes))
+    return [dx.view(shape), sums, *(each.view(shape) for each in dbranch)]
 
 
 @_backward.register_fake
-def _(
-    grads: list[Tensor],
-    residual: Tensor,
-    scale: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    eps: float,
-    backend: str,
-) -> list[Tensor]:
+def _(grads: Any, residual: Tensor, scale: Tensor, branch: Any, gate: Any, eps: float, axes: int, backend: str) -> Any:
     dx = residual.new_empty(residual.shape)
-    sums = residual.new_empty((2 if branch is None else 3, *scale.shape), dtype=torch.float32)
+    sums = scale.new_empty((2 if branch is None else 3, *_table_shape(dx.shape, axes)))
     return [dx, sums] if branch is None else [dx, sums, branch.new_empty(branch.shape)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, _, scale, branch, gate, ctx.eps, *_, ctx.backend = inputs  # no call with a code, or to fp8, has a gradient
+    x, _, scale, branch, gate, eps, *_, axes, backend = inputs  # no call with a code, or to fp8, has a gradient
+    ctx.settings = eps, axes, backend
     ctx.save_for_backward(x if branch is None else output[1], scale, branch, gate)
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """Autograd sums each gradient over the axes that its tensor was broadcast along."""
     residual, scale, branch, gate = ctx.saved_tensors
     if needs_reference(grads):
-        return *_gradients_through_reference(grads, residual, scale, branch, gate, ctx.eps), *[None] * 5
-    dx, sums, *dbranch = _backward(grads, residual, scale, branch, gate, ctx.eps, ctx.backend)
-    dshift, dscale, *dgate = sums.to(scale.dtype).unbind()
+
+        def reference(residual: Tensor, scale: Tensor) -> Tensor:
+            return modulated_norm_ref(residual, scale.new_zeros(()), scale, eps=ctx.settings[0])[1]
+
+        dx, dscale = reference_gradients(reference, (residual, scale), grads[:1])
+        dx = dx if branch is None else dx + grads[1]
+        return dx, grads[0], dscale, *((None, None) if branch is None else (dx * gate, dx * branch)), *[None] * 5
+    dx, sums, *dbranch = _backward(grads, residual, scale, branch, gate, *ctx.settings)
+    dshift, dscale, *dgate = sums.unbind()
     return dx, dshift, dscale, *(dbranch + dgate or (None, None)), *[None] * 5
-
-
-def _gradients_through_reference(
-    grads: list[Tensor], residual: Tensor, scale: Tensor, branch: Tensor | None, gate: Tensor | None, eps: float
-) -> tuple[Tensor | None, ...]:
-    def reference(residual: Tensor, scale: Tensor) -> Tensor:
-        return modulated_norm_ref(residual, scale.new_zeros(()), scale[:, None], eps=eps)[1]
-
-    dx, dscale = reference_gradients(reference, (residual, scale), grads[:1])
-    if branch is None or gate is None:
-        return dx, grads[0].sum(1), dscale, None, None
-    dx = dx + grads[1]
-    return dx, grads[0].sum(1), dscale, dx * gate[:, None], (dx * branch).sum(1)
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
@@ -152,21 +163,6 @@ def _check(
     for name, operand in ("shift", shift), ("scale", scale), ("gate", gate), ("code", code):
         if operand is not None and not broadcasts_to(operand.shape, x.shape):
             raise ValueError(f"{name} {tuple(operand.shape)} does not broadcast to x {tuple(x.shape)}")
-
-
-def _table_of(shape: Sequence[int], *operands: Tensor) -> tuple[tuple[int, ...], int, int]:
-    """What operands that broadcast to `shape` vary over, its rows, and how many rows of `shape` share one of those."""
-    varying = [len(shape) - m.ndim + axis + 1 for m in operands for axis in range(m.ndim - 1) if m.shape[axis] != 1]
-    split = max([0, *varying])
-    return (
-        (*shape[:split], *[1] * (len(shape) - 1 - split), shape[-1]),
-        math.prod(shape[:split]),
-        math.prod(shape[split:-1]),
-    )
-
-
-def _as_matrix(operand: Tensor, kept: tuple[int, ...], rows: int) -> Tensor:
-    return (operand if operand.numel() == rows * kept[-1] else operand.expand(kept)).reshape(rows, kept[-1])
 
 
 def _unfused(
@@ -198,7 +194,7 @@ def _after_adding_code(
 
 def _fused(
     backend: str,
-    table: tuple[tuple[int, ...], int, int],
+    axes: int,
     x: Tensor,
     shift: Tensor,
     scale: Tensor,
@@ -208,18 +204,9 @@ def _fused(
     code: Tensor | None,
     fp8: bool,
 ) -> tuple[Tensor, Any]:
-    kept, groups, rows = table
-    grouped, code_repeat = (groups, rows, kept[-1]), 1
-    shift, scale = _as_matrix(shift, kept, groups), _as_matrix(scale, kept, groups)
-    if branch is not None and gate is not None:
-        branch, gate = branch.reshape(grouped), _as_matrix(gate, kept, groups)
-    if code is not None:  # the kernel goes round it again for each index of the axes that it lacks
-        kept, groups, code_repeat = _table_of(x.shape[-max(code.ndim, 1) :], code)
-        code = _as_matrix(code, kept, groups)
-    dtype = FP8 if fp8 else compute_dtype(x)
-    out, *rest = _forward(x.reshape(grouped), shift, scale, branch, gate, eps, dtype, code, code_repeat, backend)
-    normed = Fp8Rows(out.view(x.shape), rest.pop(0).view(*x.shape[:-1], 1)) if fp8 else out.view(x.shape)
-    return rest[0].view(x.shape) if rest else x, normed
+    out, *rest = _forward(x, shift, scale, branch, gate, eps, FP8 if fp8 else compute_dtype(x), code, axes, backend)
+    normed = Fp8Rows(out, rest.pop(0)) if fp8 else out
+    return rest[0] if rest else x, normed
 
 
 @op("modulated_norm", "*W")
@@ -234,17 +221,14 @@ def _apply(
     fp8: bool,
 ) -> Ways:
     _check(x, shift, scale, branch, gate, code)
-    tensors, table = (
-        (x, shift, scale, branch, gate, code),
-        _table_of(x.shape, shift, scale, *([] if gate is None else [gate])),
-    )
+    tensors, axes = (x, shift, scale, branch, gate, code), _varying_axes(x.ndim, shift, scale, gate)
     if code is not None and (is_training(*tensors) or code.dtype != x.dtype):
         return Ways(_after_adding_code)
     obstacle = beyond(MAX_WIDTH, x.shape[-1], "widths") or (hardware_obstacle(x.device) if fp8 else None)
-    backends = {"triton": Way(partial(_fused, "triton", table), obstacle)}
+    backends = {"triton": Way(partial(_fused, "triton", axes), obstacle)}
     if not fp8 and x.numel():
         wins = x.is_cpu and native.is_worthwhile(x.numel(), MIN_VALUES_TO_TRAIN, *tensors)
-        backends["native"] = Way(partial(_fused, "native", table), wins=wins)
+        backends["native"] = Way(partial(_fused, "native", axes), wins=wins)
     return Ways(_unfused, backends)
 
 

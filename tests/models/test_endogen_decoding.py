@@ -226,6 +226,6 @@ def test_overlapped_launches_change_no_token(device, clips):
     model, tokens = random_gpt(device, **GPT_B).bfloat16(), []
     for overlap in 0, 1, 1:
         model.release_cache()
-        with on_kernels(decode_overlap={"overlap": overlap}):
+        with on_kernels(dependent_launch={"taken": overlap}):
             tokens.append(model.generate(torch.zeros(clips, dtype=torch.long), generator=seeded(0)[0]))
     assert all(torch.equal(tokens[0], other) for other in tokens[1:])

@@ -37,7 +37,7 @@ SMALL = {
 }
 NO_GRADIENT = ("to_fp8", "sample_tokens", "to_uint8_frames")
 QUICK = ("timestream_attention", "value_embed_attention", "modulated_norm", "rms_norm", "geglu_mlp", "decode")
-NEED_SM_90 = ("dependent_launch", "decode_overlap")
+NEED_SM_90 = ("dependent_launch",)
 
 
 @pytest.fixture

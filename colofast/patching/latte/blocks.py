@@ -38,7 +38,8 @@ def is_bare_norm(norm: object) -> bool:
 
 def has_bare_norms(block: Any) -> bool:
     """Whether `modulated_norm` may do the work of the block's two norms."""
-    return all(is_bare_norm(norm) and not is_observed(norm) for norm in (block.norm1, block.norm2))
+    first, second = block.norm1, block.norm2
+    return is_bare_norm(first) and is_bare_norm(second) and not (is_observed(first) or is_observed(second))
 
 
 def is_dropping(module: nn.Module) -> bool:
@@ -53,7 +54,8 @@ def is_idle(layer: Any) -> bool:
 def ignores_layout(module: nn.Module, per_token: tuple[type, ...] = ()) -> bool:
     """Whether `module` and all inside it are known to treat tokens alike in any order; `per_token` adds classes."""
     if isinstance(module, nn.Linear) or type(module).__module__.startswith("peft."):
-        return not any(is_observed(part) or is_dropping(part) for part in module.modules())
+        parts = module.modules() if module._modules else [module]
+        return not any(is_observed(part) or is_dropping(part) for part in parts)
     if is_observed(module) or is_dropping(module) or not isinstance(module, _PER_TOKEN + per_token):
         return False
     return all(ignores_layout(child, per_token) for child in module._modules.values() if child is not None)

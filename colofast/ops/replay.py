@@ -214,6 +214,6 @@ def _written_out(
         lines += [line] + [f"{name}_at = {name}.data_ptr()"] * (name in tape.pointers)
         done = used.difference(*(later for _, later in tape.steps[number + 1 :]))
         lines += [f"del {name}" for name in sorted(done) if name.startswith("t")]
-    names = tape.constants | {"work": work, "allocate": torch.empty_strided, "device": device}
+    names: dict[str, Any] = tape.constants | {"work": work, "allocate": torch.empty_strided, "device": device}
     exec("def replay(*arguments):\n    " + "\n    ".join(lines), names)
     return names["replay"]

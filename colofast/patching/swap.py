@@ -88,12 +88,11 @@ def patched_class(mixin: type[Patched], original: type[nn.Module]) -> type[Patch
 
 
 def _guarded(mixin: Any, original: Any) -> Callable[..., Any]:
-    @functools.wraps(mixin.forward)
     def forward(self: Patched, *args: Any, **kwargs: Any) -> Any:
         return (original if self.steps_aside() else mixin).forward(self, *args, **kwargs)
 
     forward.__code__ = forward.__code__.replace()  # torch.compile counts its recompilations by code object
-    return forward
+    return functools.wraps(mixin.forward)(forward)
 
 
 def _new_patched(mixin: type[Patched], original: type[nn.Module]) -> Patched:

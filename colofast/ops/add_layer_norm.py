@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, dense
 from colofast.ops.dispatch import Ways, beyond, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
     from colofast.kernels.add_layer_norm import add_layer_norm_bwd, add_layer_norm_fwd
@@ -88,6 +88,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     total, weight, offset = ctx.saved_tensors
     dtotal = grads[1] if len(grads) > 1 else None
+    if needs_reference(grads):
+
+        def reference(total: Tensor, weight: Tensor, offset: Tensor | None) -> Tensor:
+            return add_layer_norm_ref(total, weight, torch.zeros_like(weight), None, offset, ctx.eps)[1]
+
+        dx, dweight, doffset = reference_gradients(reference, (total, weight, offset), grads[:1])
+        dx = dx if dtotal is None else dx + dtotal
+        return dx, dweight, grads[0].sum((0, 1), dtype=torch.float32), None if dtotal is None else dx, doffset, None
     dx, *sums = _backward(grads[0], dtotal, total, weight, offset, ctx.eps, ctx.summed)
     # Autograd casts the fp32 sums to their tensors' dtypes.
     dweight, dbias = sums[0][:, :2].sum(0) if sums else (None, None)

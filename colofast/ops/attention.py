@@ -12,7 +12,7 @@ from torch import Tensor
 
 from colofast.ops import attention_kernels, attention_libraries, native
 from colofast.ops.attention_reference import MAX_LIBRARY_BATCH, attention_ref, embedded, sdpa, through
-from colofast.ops.backend import broadcasts_to, cast, check_alike, compute_dtype, current_backend
+from colofast.ops.backend import broadcasts_to, cast, check_alike, compute_dtype, current_backend, exceeds
 from colofast.ops.dispatch import Way, Ways, op
 
 FRAMES, TOKENS = "timestream_attention", "value_embed_attention"
@@ -29,8 +29,8 @@ def _prefers_fused(q: Tensor) -> bool:
     """
     length = q.shape[1]
     if q.dtype == torch.float32:
-        return length <= 32
-    return length <= 256 or q.shape[2] > 1
+        return not exceeds(length, 32)
+    return not exceeds(length, 256) or q.shape[2] > 1
 
 
 def _in_compute_dtype(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | None) -> Inputs:
@@ -93,7 +93,8 @@ def _tokens_through_sdpa(qkv: list[Tensor], embed: Tensor | None, lam: Tensor | 
 def _work(backend: str, is_fused: bool, name: str, packed: bool, first: Tensor) -> Callable[..., Tensor]:
     attend: Callable[..., Tensor] = partial(_attend, backend, is_fused)
     if name == TOKENS:
-        is_one_call = backend == "torch" and first.numel() > 0 and (first.is_cpu or first.shape[0] <= MAX_LIBRARY_BATCH)
+        fits = first.is_cpu or not exceeds(first.shape[0], MAX_LIBRARY_BATCH)
+        is_one_call = backend == "torch" and first.numel() > 0 and fits
         attend = _tokens_through_sdpa if is_one_call else partial(_at_one_position, attend)
     return lambda q, k, v, embed, lam, _: attend(*_in_compute_dtype([q] if packed else [q, k, v], embed, lam))
 

@@ -161,7 +161,13 @@ def _(dout: Tensor, embed: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
     return embed.new_empty(embed.shape), lam.new_empty(lam.shape)
 
 
+def _add_embedding_gradients(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
+    embed, lam = ctx.saved_tensors
+    if needs_reference([dout]):
+        return dout, dout * lam, (dout * embed).sum((0, 1, 2), dtype=torch.float32)
+    return dout, *_add_embedding_backward(dout, embed, lam)
+
+
 add_embedding.register_autograd(
-    lambda ctx, dout: (dout, *_add_embedding_backward(dout, *ctx.saved_tensors)),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]),
+    _add_embedding_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:])
 )

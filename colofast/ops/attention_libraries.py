@@ -10,10 +10,21 @@ from colofast.ops.backend import capability
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def _refuse_second_derivative(grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ValueError('flash-attn and xformers have no second derivative; use the "auto" back end')
+
+
+def _once_differentiable(out: Tensor) -> Tensor:
+    if out.requires_grad and not torch.compiler.is_compiling():
+        out.register_hook(_refuse_second_derivative)
+    return out
+
+
 def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from flash_attn import flash_attn_func
 
-    return flash_attn_func(q, k, v)
+    return _once_differentiable(flash_attn_func(q, k, v))
 
 
 def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -22,7 +33,7 @@ def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     def aligned(x: Tensor) -> Tensor:  # its kernels want dense channels and 16-byte rows
         return x if x.stride(-1) == 1 and all(stride % 8 == 0 for stride in x.stride()[:-1]) else x.contiguous()
 
-    return memory_efficient_attention(aligned(q), aligned(k), aligned(v))
+    return _once_differentiable(memory_efficient_attention(aligned(q), aligned(k), aligned(v)))
 
 
 LIBRARIES: dict[str, Attention] = {"flash-attn": _flash_attn, "xformers": _xformers}

@@ -48,11 +48,33 @@ def current_backend() -> str:
     return _forced
 
 
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace: in torch 2.11, Dynamo answers True under a plain `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def transform_obstacle() -> str | None:
     """Why no opaque kernel can stand in for the reference just now."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         return "it does not run under torch.func transforms or forward-mode AD"
+    if is_exporting() or torch.jit.is_tracing():
+        return "an exported program holds only torch's own operators"
     return None
+
+
+def exceeds(size: int, limit: int) -> bool:
+    """`size > limit`. In an export, a dynamic size counts as within the limit, since asking would narrow its range."""
+    if is_exporting():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(size > limit)
+    return size > limit
 
 
 @torch.compiler.assume_constant_result
@@ -94,6 +116,23 @@ def in_compute_dtype(*tensors: Tensor) -> list[Tensor]:
 def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`x + a * b`. `addcmul` saves a pass forward, and costs two more backward."""
     return x + a * b if is_training(a, b) else torch.addcmul(x, a, b)
+
+
+def may_overwrite(fresh: Tensor) -> bool:
+    """Whether a step may work in place on a tensor that no one else holds. A transform hides `requires_grad`."""
+    return not (fresh.requires_grad or is_transformed())
+
+
+def add_to_fresh(fresh: Tensor, other: Tensor) -> Tensor:
+    """`fresh.add_(other)`, which `vmap` refuses if only `other` is batched."""
+    return cast(fresh + other, fresh.dtype) if is_transformed() else fresh.add_(other)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """(N, C, ...) with adjacent channels. `vmap` has no memory formats."""
+    if x.ndim == 4 and not is_transformed():
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def is_training(*tensors: Tensor | None) -> bool:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from colofast.ops.add_layer_norm import check_groups, over_rows, per_group
-from colofast.ops.backend import HAS_TRITON, broadcasts_to, cast, check_alike, dense
+from colofast.ops.backend import HAS_TRITON, add_to_fresh, broadcasts_to, cast, check_alike, dense
 from colofast.ops.dispatch import Ways, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference
 
 if HAS_TRITON:
     from colofast.kernels.blend import blend_bwd, blend_fwd
@@ -17,7 +17,7 @@ if HAS_TRITON:
 def blend_ref(x: Tensor, branch: Tensor, share: Tensor, base: Tensor | None, offset: Tensor | None) -> Tensor:
     share = cast(share, x.dtype).reshape(-1, 1, 1)
     out = torch.addcmul(x, share, branch) if base is None else torch.lerp(x, base + branch, share)
-    return cast(out if offset is None else out.add_(over_rows(offset)), x.dtype)
+    return cast(out if offset is None else add_to_fresh(out, over_rows(offset)), x.dtype)
 
 
 @kernel_op("blend")
@@ -57,6 +57,16 @@ def _(
     return [dout.new_empty(dout.shape) for _ in range(1 + has_base)] + [sums] * summed
 
 
+def _backward_in_steps(
+    dout: Tensor, share: Tensor, x: Any, branch: Tensor | None, base: Tensor | None, has_base: bool, summed: bool
+) -> list[Tensor]:
+    """What `_backward` gives, in plain PyTorch."""
+    dbranch = dout * cast(share, dout.dtype).reshape(-1, 1, 1)
+    gap = 0 if branch is None else branch if base is None else base + branch - x
+    sums = torch.stack([each.sum(1, dtype=torch.float32) for each in (dout, dout * gap)], 1)
+    return [dbranch] + [dout - dbranch] * has_base + [sums] * summed
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, branch, share, base, offset = inputs
     ctx.has_base = base is not None
@@ -68,7 +78,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     share, x, branch, base = ctx.saved_tensors
     summed = branch is not None or ctx.offset_shape is not None
-    dbranch, *rest = _backward(dout, share, x, branch, base, ctx.has_base, summed)
+    backward = _backward_in_steps if needs_reference([dout]) else _backward
+    dbranch, *rest = backward(dout, share, x, branch, base, ctx.has_base, summed)
     # Autograd casts the fp32 sums to their tensors' dtypes.
     dshare = None if branch is None else rest[-1][:, 1].sum(1).sum_to_size(share.shape)
     doffset = None if ctx.offset_shape is None else rest[-1][:, 0].sum_to_size(ctx.offset_shape)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import group_norm_silu_native, native
-from colofast.ops.backend import check_alike, dense, dense_rows, is_training
+from colofast.ops.backend import channels_last, check_alike, dense, dense_rows, is_training
 from colofast.ops.dispatch import Way, Ways, op
 from colofast.ops.group_norm_silu import check_norm, group_norm_silu
-from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients, stand_in
 
 Norm = tuple[int, Tensor, Tensor, float]
 """A GroupNorm, as `F.group_norm` takes it: the number of groups, weight, bias and eps."""
@@ -39,7 +39,7 @@ def fused_conv_ref(
     y = F.conv2d(x, weight, None if per_sample else bias, padding=(weight.shape[2] // 2, weight.shape[3] // 2))
     if bias is not None and per_sample:
         y = y + bias[:, :, None, None].to(y.dtype)
-    return (y if residual is None else y + residual).contiguous(memory_format=torch.channels_last)
+    return channels_last(y if residual is None else y + residual)
 
 
 def _pixels(images: Tensor | None) -> Any:
@@ -158,7 +158,7 @@ def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     for_x, for_weight, for_bias, *for_norm, for_residual = ctx.needs_input_grad[:6]
     dy, dx, dweight, dnorm = grads[0], None, None, [None, None]
     if x is None:  # only its shape matters
-        x = dy.new_zeros(()).expand(ctx.x_shape).requires_grad_(for_x and needs_reference(grads))
+        x = stand_in(ctx.x_shape, dy) if needs_reference(grads) else dy.new_zeros(()).expand(ctx.x_shape)
     saved = x, stats, norm_weight, norm_bias, weight
     if needs_reference(grads):
 
@@ -232,7 +232,7 @@ def _apply(
             f"weight must be (K, {shape[1]}, 3, 3), or without upsampling 3x1 or 1x1, to suit x {tuple(shape)}, "
             f"and got {tuple(taps)}"
         )
-    if bias is not None and bias.shape != taps[:1] and bias.shape != (shape[0], taps[0]):
+    if bias is not None and bias.shape != (taps[:1] if bias.ndim == 1 else (shape[0], taps[0])):
         raise ValueError(f"bias must be ({taps[0]},) or {(shape[0], taps[0])}, and got {tuple(bias.shape)}")
     if residual is not None and residual.shape != (result := _result_shape(x, weight, upsample)):
         raise ValueError(f"residual must be shaped like the result, {result}, and got {tuple(residual.shape)}")

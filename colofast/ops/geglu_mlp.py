@@ -9,8 +9,8 @@ from torch import Tensor
 from colofast.ops import native
 from colofast.ops.backend import HAS_TRITON, check_mlp, in_compute_dtype, is_training
 from colofast.ops.dispatch import Ways, on_triton, op
-from colofast.ops.gelu_mlp import gelu_of_fresh
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.gelu_mlp import gelu_of_fresh, gradients_in_steps, save_all_but_b2
+from colofast.ops.kernel_op import kernel_op, needs_reference
 from colofast.ops.linear import linear
 
 if HAS_TRITON:
@@ -65,17 +65,23 @@ def _(dout: Tensor, hidden: Tensor, w2: Tensor, trains: bool) -> list[Tensor]:
     return [hidden.new_empty(shape) for shape in shapes[: 3 if trains else 1]]
 
 
+def _geglu(hidden: Tensor) -> Tensor:
+    value, gate = hidden.chunk(2, 1)
+    return value * F.gelu(gate)
+
+
 def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    if needs_reference([dout]):
+        return gradients_in_steps(_geglu, ctx, dout)
+    hidden, _, w2 = ctx.saved_tensors
     dout = dout.contiguous()
     _, needs_b1, needs_w2, needs_b2 = ctx.needs_input_grad
-    dhidden, *rest = _backward(dout, *ctx.saved_tensors, needs_b1 or needs_w2)
+    dhidden, *rest = _backward(dout, hidden, w2, needs_b1 or needs_w2)
     db1, dw2 = rest[0] if needs_b1 else None, dout.T @ rest[1] if needs_w2 else None
     return dhidden, db1, dw2, dout.sum(0) if needs_b2 else None
 
 
-_geglu_linear.register_autograd(
-    _gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], inputs[2])
-)
+_geglu_linear.register_autograd(_gradients, setup_context=save_all_but_b2)
 
 
 def _fused(*tensors: Tensor) -> Tensor:

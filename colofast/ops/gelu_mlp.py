@@ -1,14 +1,16 @@
 """Linear, tanh GELU, linear. cuBLAS does the products; what is fused is the work between them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_mlp, in_compute_dtype, is_training, transform_obstacle
+from colofast.ops.backend import HAS_TRITON, check_mlp, in_compute_dtype, is_training, may_overwrite
 from colofast.ops.dispatch import Ways, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 from colofast.ops.linear import linear
 
 if HAS_TRITON:
@@ -17,8 +19,7 @@ if HAS_TRITON:
 
 def gelu_of_fresh(hidden: Tensor, approximate: str) -> Tensor:
     """The GELU of a tensor that no one else holds. On a CPU fresh memory costs more than the arithmetic."""
-    is_needed = hidden.requires_grad or transform_obstacle()
-    return (F.gelu if is_needed else torch.ops.aten.gelu_)(hidden, approximate=approximate)
+    return (torch.ops.aten.gelu_ if may_overwrite(hidden) else F.gelu)(hidden, approximate=approximate)
 
 
 def gelu_mlp_ref(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
@@ -48,16 +49,30 @@ def _(dout: Tensor, hidden: Tensor, w2: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return hidden.new_empty(hidden.shape), hidden.new_empty(hidden.shape[1]), hidden.new_empty(hidden.shape)
 
 
+def save_all_but_b2(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+
+
+def gradients_in_steps(activation: Callable[[Tensor], Tensor], ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of `linear(activation(hidden), w2, b2)` in plain PyTorch, where `hidden` holds a detached b1."""
+
+    def reference(hidden: Tensor, b1: Tensor, w2: Tensor) -> Tensor:
+        return F.linear(activation(hidden + (b1 - b1.detach())), w2)
+
+    return *reference_gradients(reference, ctx.saved_tensors, [dout]), dout.sum(0)
+
+
 def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    if needs_reference([dout]):
+        return gradients_in_steps(partial(F.gelu, approximate="tanh"), ctx, dout)
+    hidden, _, w2 = ctx.saved_tensors
     dout = dout.contiguous()
-    dhidden, db1, activation = _backward(dout, *ctx.saved_tensors)
+    dhidden, db1, activation = _backward(dout, hidden, w2)
     _, _, needs_w2, needs_b2 = ctx.needs_input_grad
     return dhidden, db1, dout.T @ activation if needs_w2 else None, dout.sum(0) if needs_b2 else None
 
 
-_gelu_linear.register_autograd(
-    _gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], inputs[2])
-)
+_gelu_linear.register_autograd(_gradients, setup_context=save_all_but_b2)
 
 
 def _fused(*tensors: Tensor) -> Tensor:

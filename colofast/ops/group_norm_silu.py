@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import group_norm_silu_native, native
-from colofast.ops.backend import HAS_TRITON, cast, check_alike
+from colofast.ops.backend import (
+    HAS_TRITON,
+    add_to_fresh,
+    cast,
+    channels_last,
+    check_alike,
+    may_overwrite,
+    transform_obstacle,
+)
 from colofast.ops.dispatch import Way, Ways, beyond, op
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 from colofast.ops.residual_add import check_activations
@@ -42,7 +50,7 @@ def group_norm_silu_ref(
     total = None
     input_bias = None if input_bias is None else input_bias.unsqueeze(-2)
     if residual is not None:
-        x = total = x + residual if input_bias is None else (x + residual).add_(input_bias)
+        x = total = x + residual if input_bias is None else add_to_fresh(x + residual, input_bias)
         input_bias = None
 
     def group_mean(per_channel: Tensor) -> Tensor:
@@ -53,11 +61,11 @@ def group_norm_silu_ref(
     means = wide.mean(1, keepdim=True)
     centre = group_mean(means) if input_bias is None else group_mean(means + input_bias) - input_bias
     # On a CPU fresh memory costs more than the arithmetic, so without gradients one buffer serves every step.
-    scratch = None if torch.is_grad_enabled() else torch.empty_like(wide)
+    scratch = None if torch.is_grad_enabled() or transform_obstacle() else torch.empty_like(wide)
     squares = torch.pow(torch.sub(wide, centre, out=scratch), 2, out=scratch)
     scale = weight * torch.rsqrt(group_mean(squares.mean(1, keepdim=True)) + eps)
     y = torch.addcmul(bias - centre * scale, wide, scale, out=scratch)
-    return (F.silu(y, inplace=not y.requires_grad) if silu else y).to(x.dtype), total
+    return (F.silu(y, inplace=may_overwrite(y)) if silu else y).to(x.dtype), total
 
 
 def _dense(backend: str, x: Tensor | None) -> Any:
@@ -212,14 +220,8 @@ def _in_few_steps(
     x = x if residual is None else x + residual
     x = x if input_bias is None else cast(x + input_bias.view(*input_bias.shape, *[1] * (x.ndim - 2)), x.dtype)
     y = torch.group_norm(x.contiguous(), groups, cast(weight, x.dtype), cast(bias, x.dtype), eps)
-    y = _channels_last(cast(F.silu(y, inplace=not y.requires_grad) if silu else y, x.dtype))
-    return y if residual is None else (_channels_last(x), y)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    if x.ndim == 4:
-        return x.contiguous(memory_format=torch.channels_last)
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    y = channels_last(cast(F.silu(y, inplace=may_overwrite(y)) if silu else y, x.dtype))
+    return y if residual is None else (channels_last(x), y)
 
 
 @op("group_norm_silu", "nC* C C +C nC*")
@@ -234,7 +236,12 @@ def _apply(
     silu: bool,
 ) -> Ways:
     check_norm(x, groups, weight, bias, eps)
-    per_sample = input_bias is not None and input_bias.shape == x.shape[:2] and input_bias.is_floating_point()
+    per_sample = (
+        input_bias is not None
+        and input_bias.ndim == 2
+        and input_bias.is_floating_point()
+        and input_bias.shape == x.shape[:2]
+    )
     check_activations(x, residual, input_bias=None if per_sample else input_bias)
     check_alike("device", x=x, input_bias=input_bias)
 

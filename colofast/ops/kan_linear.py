@@ -10,7 +10,7 @@ from torch import Tensor
 
 from colofast.ops import kan_linear_native
 from colofast.ops.b_splines import b_splines, uniform_knots
-from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, is_training
+from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, exceeds, is_training
 from colofast.ops.dispatch import Way, Ways, op
 from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
@@ -154,7 +154,7 @@ def _kernel_obstacle(x: Tensor, grid: Tensor, order: int) -> str | None:
     """Why neither kernel back end can serve a call."""
     if not 1 <= order <= 3:
         return f"it takes spline orders 1 to 3, not {order}"
-    if x.numel() > MAX_ROWS * x.shape[-1]:
+    if exceeds(x.numel(), MAX_ROWS * x.shape[-1]):
         return f"it takes up to {MAX_ROWS} rows, and x is {tuple(x.shape)}"
     return "it gives no gradient for the knots" if is_training(grid) else None
 

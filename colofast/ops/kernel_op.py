@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from colofast.kernels.launch import recorder
-from colofast.ops.backend import PLAIN_TENSORS
+from colofast.ops.backend import PLAIN_TENSORS, is_transformed
 from colofast.ops.plans import Plans, is_intercepted, signature
 
 
@@ -64,9 +64,14 @@ def kernel_op(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[...,
 
 def needs_reference(grads: Sequence[Tensor]) -> bool:
     """Whether this backward pass is itself being differentiated, or batched as for a Jacobian."""
-    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if torch.is_grad_enabled() or is_transformed():
         return True
-    return any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
+    return not torch.compiler.is_compiling() and any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
+
+
+def stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
+    """For `reference_gradients`, in place of an argument that was not saved because no gradient reads its values."""
+    return torch.zeros(shape, dtype=like.dtype, device=like.device, requires_grad=True)
 
 
 def reference_gradients(

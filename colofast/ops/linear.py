@@ -1,11 +1,10 @@
 """A linear layer, as a 1x1 convolution on the CPUs where that is faster than torch's own."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import native
-from colofast.ops.backend import current_backend, is_training
+from colofast.ops.backend import current_backend, is_exporting, is_training
 from colofast.ops.fused_conv import fused_conv, wins_as_product
 
 # Below these, packing the weights or making the call is reckoned to cost more than the kernel gains.
@@ -21,11 +20,7 @@ def _beats_mkl(x: Tensor, weight: Tensor) -> bool:
 
 def _uses_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     # In an export, asking for the size would fix the batch.
-    if (
-        torch.compiler.is_exporting()
-        or weight.ndim != 2
-        or not (current_backend() == "native" or _beats_mkl(x, weight))
-    ):
+    if is_exporting() or weight.ndim != 2 or not (current_backend() == "native" or _beats_mkl(x, weight)):
         return False
     fits = x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     return fits and native.is_preferred(x, weight, bias) and x.numel() > 0 and weight.numel() > 0

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, transform_obstacle
+from colofast.ops.backend import HAS_TRITON, check_alike, compute_dtype, exceeds, transform_obstacle
 from colofast.ops.dispatch import Ways, beyond, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
     from colofast.kernels.linear_cross_entropy import cross_entropy_
@@ -83,15 +83,19 @@ class _MeanLoss(torch.autograd.Function):
         needs_x, needs_weight = trains and x.requires_grad, trains and weight.requires_grad
         valid = targets.clamp(0, len(weight) - 1)
         losses, dx, dweight = _forward(x, weight.to(x.dtype), valid, fused, needs_x, needs_weight)
-        ctx.save_for_backward(dx, dweight)
+        ctx.save_for_backward(x, weight, targets, dx, dweight)
         ctx.rows = max(len(x), 1)
         return torch.where(valid == targets, losses, torch.nan).mean()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, targets, *summed = ctx.saved_tensors
+        if needs_reference([grad]):
+            dx, dweight = reference_gradients(lambda x, w: _at_once(x, w.to(x.dtype), targets), (x, weight), [grad])
+            return dx, dweight, None, None, None
         # One dimension makes the product fp32: in half precision the scale itself could overflow or vanish.
         scale = (grad / ctx.rows).reshape(1)
-        dx, dweight = (saved * scale if saved.ndim == 2 else None for saved in ctx.saved_tensors)
+        dx, dweight = (saved * scale if saved.ndim == 2 else None for saved in summed)
         return dx, dweight, None, None, None
 
 
@@ -119,7 +123,7 @@ def _apply(x: Tensor, weight: Tensor, targets: Tensor) -> Ways:
     check_alike("device", x=x, weight=weight, targets=targets)
     # One chunk saves no memory, and scaling its gradients afterwards would cost a pass over the weight.
     is_small = x.is_cpu and x.dtype == weight.dtype == compute_dtype(x) == _wide(x)
-    is_small = is_small and targets.numel() * len(weight) <= CHUNK_LOGITS_CPU
+    is_small = is_small and not exceeds(targets.numel() * len(weight), CHUNK_LOGITS_CPU)
     reference = _at_once if is_small or transform_obstacle() else partial(_in_chunks, False)
     return on_triton(reference, partial(_in_chunks, True), beyond(MAX_VOCAB, len(weight), "vocabularies"))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from colofast.kernels.launch import recorder
-from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle
+from colofast.ops.backend import PLAIN_TENSORS, current_backend, exceeds, is_training, transform_obstacle
 
 try:
     _C: Any = import_module("colofast._C")
@@ -54,8 +54,6 @@ def obstacle(*tensors: Tensor | None) -> str | None:
             return f"it takes plain tensors, not a {type(x).__name__}"
     if torch.is_autocast_enabled("cpu"):
         return "it computes in float32, and autocast is on"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return "an exported program holds only torch's own operators"
     return MISSING or transform_obstacle()
 
 
@@ -66,4 +64,4 @@ def is_preferred(*tensors: Tensor | None) -> bool:
 
 def is_worthwhile(work: int, least_to_train: int, *tensors: Tensor | None) -> bool:
     """Whether the work outlasts a backward pass in Python, if there is to be one."""
-    return work >= least_to_train or not is_training(*tensors)
+    return exceeds(work, least_to_train - 1) or not is_training(*tensors)

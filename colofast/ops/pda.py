@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_alike, dense
 from colofast.ops.dispatch import Ways, beyond, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
     from colofast.kernels.pda import pda_bwd, pda_fwd
@@ -46,14 +46,22 @@ def _(dout: Tensor, h: Tensor | None, z: Tensor, gamma: Tensor, stats: Tensor) -
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    h, z, gamma, _ = inputs
+    h, z, gamma, ctx.eps = inputs
     # Above a frozen block, as in DepthPilot's second stage, h is neither kept nor read again.
     ctx.save_for_backward(h if h.requires_grad else None, z, gamma, output[1])
     ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    dz, dgamma, *dh = _backward(grads[0], *ctx.saved_tensors)
+    h, z, gamma, stats = ctx.saved_tensors
+    if needs_reference(grads):
+
+        def reference(h: Tensor | None, z: Tensor, gamma: Tensor) -> Tensor:
+            mean, inverse_deviation = stats.split(1, 1)
+            return (z - mean) * inverse_deviation * gamma if h is None else pda_ref(h, z, gamma, ctx.eps)
+
+        return *reference_gradients(reference, (h, z, gamma), grads[:1]), None
+    dz, dgamma, *dh = _backward(grads[0], h, z, gamma, stats)
     return dh[0] if dh else None, dz, dgamma, None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colofast.ops.backend import HAS_TRITON, check_alike
+from colofast.ops.backend import HAS_TRITON, add_to_fresh, check_alike
 from colofast.ops.dispatch import Ways, on_triton, op
 from colofast.ops.kernel_op import kernel_op
 
@@ -29,7 +29,7 @@ def check_activations(x: Tensor, residual: Tensor | None, **per_channel: Tensor 
 
 
 def residual_add_ref(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    return (x + residual).add_(bias.view(-1, *[1] * (x.ndim - 2)))
+    return add_to_fresh(x + residual, bias.view(-1, *[1] * (x.ndim - 2)))
 
 
 @kernel_op("residual_add")

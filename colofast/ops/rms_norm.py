@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, cast, check_alike, compute_dtype, dense
 from colofast.ops.dispatch import Ways, beyond, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 
 if HAS_TRITON:
     from colofast.kernels.rms_norm import rms_norm_bwd, rms_norm_fwd
@@ -77,8 +77,30 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(x if branch is None else output[1], weight, seed)
 
 
+def _backward_in_steps(
+    grads: list[Tensor],
+    residual: Tensor,
+    weight: Tensor,
+    seed: Tensor | None,
+    rate: float,
+    eps: float,
+    branch_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """What `_backward` gives, in plain PyTorch."""
+    dx, dweight = reference_gradients(lambda *given: rms_norm_ref(*given, eps=eps)[1], (residual, weight), grads[:1])
+    if branch_dtype is None:
+        return [dx, dweight]
+    dx = dx + grads[1]
+    if seed is None:
+        return [dx, dweight, dx]
+    ones = torch.ones_like(residual, dtype=torch.float32)
+    _, gains = _forward(0 * ones, weight.detach(), ones, seed, rate, eps, ones.dtype)  # only the kernel knows the mask
+    return [dx, dweight, dx * gains]
+
+
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    dx, dweight, *dbranch = _backward(grads, *ctx.saved_tensors, *ctx.settings)
+    backward = _backward_in_steps if needs_reference(grads) else _backward
+    dx, dweight, *dbranch = backward(grads, *ctx.saved_tensors, *ctx.settings)
     return dx, dweight, dbranch[0] if dbranch else None, None, None, None, None
 
 

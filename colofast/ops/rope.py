@@ -7,7 +7,7 @@ from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_alike, dense_rows
 from colofast.ops.dispatch import Ways, beyond, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients, stand_in
 
 if HAS_TRITON:
     from colofast.kernels.rope import rope_bwd, rope_fwd
@@ -47,8 +47,12 @@ def _(dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor) -> Tensor:
     return dq.new_empty((*dq.shape[:2], 3, *dq.shape[2:]))
 
 
-def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-    return _backward(*grads, *ctx.saved_tensors), None
+def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    (table,) = ctx.saved_tensors
+    if needs_reference(grads):
+        batch, length, heads, dim = grads[0].shape
+        return tuple(reference_gradients(rope_ref, (stand_in((batch, length, 3, heads, dim), grads[0]), table), grads))
+    return _backward(*grads, table), None
 
 
 _forward.register_autograd(_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]))

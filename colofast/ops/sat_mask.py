@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast.ops import native
-from colofast.ops.backend import HAS_TRITON, dense_rows
+from colofast.ops.backend import HAS_TRITON, dense_rows, exceeds, is_exporting
 from colofast.ops.dispatch import Way, Ways, beyond, op
 from colofast.ops.kernel_op import kernel_op, needs_reference
 
@@ -31,19 +31,34 @@ def _token_rates(rates: Tensor, length: int, segment: int) -> Tensor:
     return F.pad(rates, (0, 0, 0, length % segment)) if length % segment else rates
 
 
+def _segment_scores(tokens: Tensor, rule: str) -> Tensor:
+    """(B, segments, segment, C) -> (B, segments, 1 or C)."""
+    # Measured from the first token, a constant channel scores exactly zero; a rounded mean would leave noise.
+    shifted = tokens - tokens[:, :, :1]
+    scores = shifted.sub_(shifted.mean(2, keepdim=True)).pow_(2).sum(2)  # the variance's divisor would cancel
+    return scores.sum(2, keepdim=True) if rule == "paper" else scores
+
+
+def _rates_at_any_length(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
+    """For an export, which may not ask whether there are no segments, or one, or tokens left over."""
+    length = x.shape[1]
+    starts = torch.arange(length // segment + 2, device=x.device)[:, None] * segment
+    is_partial = starts + segment > length
+    tokens = x[:, (starts + torch.arange(segment, device=x.device)).clamp(max=length - 1)]
+    rates = _segment_rates(_segment_scores(tokens, rule).masked_fill(is_partial, 0), p_max, rule)
+    return rates.masked_fill(is_partial, 0)[:, torch.arange(length, device=x.device) // segment]
+
+
 def sat_rates_ref(x: Tensor, segment: int, p_max: float, rule: str) -> Tensor:
     clips, length, channels = x.shape
     segments = length // segment
     wide = torch.promote_types(x.dtype, torch.float32)
+    if is_exporting():
+        return _rates_at_any_length(x.detach().to(wide), segment, p_max, rule)
     if clips == 0 or segments == 0:
         return x.new_zeros((clips, length, 1 if rule == "paper" else channels), dtype=wide)
     tokens = x.detach()[:, : segments * segment].unflatten(1, (segments, segment)).to(wide)
-    # Measured from the first token, a constant channel scores exactly zero; a rounded mean would leave noise.
-    shifted = tokens - tokens[:, :, :1]
-    scores = shifted.sub_(shifted.mean(2, keepdim=True)).square_().sum(2)  # the variance's divisor would cancel
-    if rule == "paper":
-        scores = scores.sum(2, keepdim=True)
-    return _token_rates(_segment_rates(scores, p_max, rule), length, segment)
+    return _token_rates(_segment_rates(_segment_scores(tokens, rule), p_max, rule), length, segment)
 
 
 def sat_mask_ref(x: Tensor, segment: int, p_max: float, rule: str, generator: torch.Generator | None) -> Tensor:
@@ -92,7 +107,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return _mask(grad, *ctx.saved_tensors, ctx.segment, ctx.p_max), *[None] * 5
+    settings = *ctx.saved_tensors, ctx.segment, ctx.p_max
+    if needs_reference([grad]):
+        is_kept = _mask(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), *settings) != 0
+        return torch.where(is_kept, grad, 0), *[None] * 5
+    return _mask(grad, *settings), *[None] * 5
 
 
 _mask.register_autograd(_gradients, setup_context=_save)
@@ -170,7 +189,7 @@ def _ways(x: Tensor, segment: int, p_max: float, rule: str, generator: torch.Gen
         raise ValueError(f"x must be floating point and shaped (B, L, C), and got {x.dtype} {tuple(x.shape)}")
     if generator is not None and generator.device.type not in ("cpu", x.device.type):
         raise ValueError(f"generator must be on the CPU or on x's device, and got {generator.device} and {x.device}")
-    for_cpu = Way(_in_torch if x.shape[0] == 0 or x.shape[1] < segment else _in_cpp)
+    for_cpu = Way(_in_torch if x.shape[0] == 0 or exceeds(segment, x.shape[1]) else _in_cpp)
     return Ways(_in_torch, {"triton": Way(_in_triton, beyond(MAX_SEGMENT, segment, "segments")), "native": for_cpu})
 
 

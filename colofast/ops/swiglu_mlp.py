@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colofast.ops.backend import HAS_TRITON, check_mlp, in_compute_dtype
 from colofast.ops.dispatch import Ways, on_triton, op
-from colofast.ops.kernel_op import kernel_op
+from colofast.ops.kernel_op import kernel_op, needs_reference, reference_gradients
 from colofast.ops.linear import linear
 
 if HAS_TRITON:
@@ -40,7 +40,14 @@ def _(dout: Tensor, hidden: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), hidden.new_empty((hidden.shape[0], w2.shape[1]))
 
 
-def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor | None]:
+def _in_steps(hidden: Tensor, w2: Tensor) -> Tensor:
+    gate, value = hidden.chunk(2, 1)
+    return F.linear(F.silu(gate) * value, w2)
+
+
+def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    if needs_reference([dout]):
+        return tuple(reference_gradients(_in_steps, ctx.saved_tensors, [dout]))
     dout = dout.contiguous()
     dhidden, activation = _backward(dout, *ctx.saved_tensors)
     return dhidden, dout.T @ activation if ctx.needs_input_grad[1] else None

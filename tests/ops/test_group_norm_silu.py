@@ -165,7 +165,7 @@ def test_bad_input():
         fused(x[:, :, :0], weight, bias)
     with pytest.raises(ValueError, match="eps must be zero or more"):
         group_norm_silu(x, 4, weight, bias, -1.0)
-    with colofast.backend("triton"), pytest.raises(ValueError, match="4096 in a group, not 5000 and 5000"):
+    with colofast.backend("triton"), pytest.raises(ValueError, match="a group's channels up to 4096, not 5000"):
         fused(*make((1, 5000), "cpu"), groups=1)
 
 

@@ -237,7 +237,7 @@ def test_bad_input():
     for x in torch.ones(8, 4), torch.ones(1, 8, 4, dtype=torch.int64):
         with pytest.raises(ValueError, match=r"floating point and shaped \(B, L, C\)"):
             sat_mask(x)
-    with colofast.backend("triton"), pytest.raises(ValueError, match="up to 256 tokens, not 300"):
+    with colofast.backend("triton"), pytest.raises(ValueError, match="segments up to 256, not 300"):
         sat_mask(torch.ones(1, 600, 4), segment=300)
 
 

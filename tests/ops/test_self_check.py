@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import colofast
 from colofast import ops
 from colofast.ops import decode_layer, dispatch, probes, self_check
-from colofast.ops.sample_tokens import TokenSampling, noise_size, race_noise_, sample_tokens
+from tests.ops.cases import CASES
 
 NORM = ops.modulated_norm.__globals__["triton_kernels"]
 
@@ -60,60 +60,12 @@ def plant(monkeypatch, launcher, change):
     return calls
 
 
-def a_call_of_each_op(device, dtype):
-    def new(*shape, trains=True):
-        return torch.randn(shape).to(device, dtype).requires_grad_(trains)
-
-    def images():
-        return new(2, 3, 2, 8).permute(0, 3, 1, 2)
-
-    def layer():
-        weights = decode_layer.LayerWeights(
-            new(32), new(96, 32), new(32, 32), new(32), new(16, 32), new(16, 32), new(32, 16)
-        )
-        decode_layer.decode_layer_(new(1, 32), weights, rope, new(2, 1, 2, 6, 16), 3, 1e-5)
-
-    rope, noise = torch.randn(6, 8, 2, device=device), race_noise_(torch.rand(2, noise_size(50), device=device))
-    inference = torch.no_grad()
-    return {
-        "add_layer_norm": lambda: ops.add_layer_norm(new(2, 3, 16), new(16), new(16), new(2, 3, 16), new(2, 16)),
-        "blend": lambda: ops.blend(new(2, 3, 16), new(2, 3, 16), new(1), new(2, 3, 16), new(16)),
-        "cached_attention": inference(lambda: decode_layer.cached_attention(new(1, 96), rope, new(2, 1, 2, 6, 16), 3)),
-        "decode_layer_": inference(layer),
-        "decode_logits": inference(lambda: decode_layer.decode_logits(new(1, 32), new(32), new(20, 32), 1e-5)),
-        "geglu_mlp": lambda: ops.geglu_mlp(new(7, 16), new(32, 16), new(32), new(8, 16), new(8)),
-        "gelu_mlp": lambda: ops.gelu_mlp(new(2, 7, 16), new(32, 16), new(32), new(8, 32), new(8)),
-        "group_norm_silu": lambda: ops.group_norm_silu(
-            images(), 2, new(8), new(8), input_bias=new(2, 8), residual=images()
-        ),
-        "kan_linear": lambda: ops.kan_linear(new(9, 4), new(3, 4), new(3, 4, 8), new(3, 4)),
-        "linear_cross_entropy": lambda: ops.linear_cross_entropy(
-            new(3, 16), new(9, 16), torch.arange(3, device=device)
-        ),
-        "modulated_norm": lambda: ops.modulated_norm(new(2, 3, 16), *new(2, 1, 32).chunk(2, 2)),
-        "pda": lambda: ops.pda(images(), images(), new(1)),
-        "residual_add": lambda: ops.residual_add(images(), images(), new(8)),
-        "rms_norm": lambda: ops.rms_norm(new(3, 16), new(16), new(3, 16), dropout=0.5),
-        "rope": lambda: ops.rope(new(1, 6, 3, 2, 16), rope),
-        "sample_tokens": lambda: sample_tokens(new(2, 50).float(), noise, TokenSampling(1.0, 10, 0.9, 1.0)),
-        "sat_mask": lambda: ops.sat_mask(new(2, 16, 8), rule="released"),
-        "sat_rates": lambda: ops.sat_rates(new(2, 16, 8)),
-        "swiglu_mlp": lambda: ops.swiglu_mlp(new(7, 16), new(8, 16), new(8, 16), new(16, 8)),
-        "timestream_attention": lambda: ops.timestream_attention_packed(
-            new(1, 4, 2, 3, 2, 16), new(1, 4, 2, 2, 16), new(1)
-        ),
-        "to_fp8": lambda: ops.to_fp8(new(3, 16), gelu=True),
-        "to_uint8_frames": lambda: ops.to_uint8_frames(new(1, 3, 4, 5)),
-        "value_embed_attention": lambda: ops.value_embed_attention(*new(4, 1, 9, 2, 16)),
-    }
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("name", sorted(dispatch.OPS.keys() - {"fused_conv"}))
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "triton" in case.kernels])
 def test_every_kernel_passes(fp8_device, name, dtype, verdicts):
     with warnings.catch_warnings(action="error", category=UserWarning):
-        a_call_of_each_op(fp8_device, dtype)[name]()
-    assert any(path.name.startswith(name) for path in verdicts())
+        CASES[name].call(*CASES[name].draw(fp8_device, dtype))
+    assert any(path.name.startswith(name.split()[0]) for path in verdicts())
 
 
 @pytest.mark.parametrize("launcher", ["modulated_norm_fwd", "modulated_norm_bwd"])

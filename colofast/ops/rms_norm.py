@@ -87,7 +87,7 @@ def _backward_in_steps(
     branch_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """What `_backward` gives, in plain PyTorch."""
-    dx, dweight = reference_gradients(lambda *given: rms_norm_ref(*given, eps=eps)[1], (residual, weight), grads[:1])
+    dx, dweight = reference_gradients(lambda x, w: rms_norm_ref(x, w, eps=eps)[1], (residual, weight), grads[:1])
     if branch_dtype is None:
         return [dx, dweight]
     dx = dx + grads[1]

@@ -69,7 +69,11 @@ def run_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
         # Winograd makes all the pixels for the price of every second one, and oneDNN would first reorder the weights.
         return Pending(ops.fused_conv(x, conv.weight, conv.bias)[:, :, ::2, ::2].clone())
     if is_plain(conv, nn.Conv2d):
-        weight = derive(channels_last, conv.weight, compute_dtype(conv.weight))
+        weight = conv.weight
+        dtype = compute_dtype(weight)
+        # Given channels-last images, torch lays a GPU's weights out itself, in less of the host's time.
+        if not (x.is_cuda and derive is afresh and weight.dtype == dtype):
+            weight = derive(channels_last, weight, dtype)
         return Pending(conv._conv_forward(x, weight, None), conv.bias)  # cuDNN would add the bias in its own pass
     return call_layer(conv, Pending(x))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -110,9 +110,10 @@ class KANLinear(KANForward):
         self.enable_standalone_scale_spline = enable_standalone_scale_spline
         self.base_activation = base_activation()
         self.grid_eps = grid_eps
+        self.grid_range = tuple(grid_range)
 
-        knots = uniform_knots(grid_size, spline_order, grid_range, dtype=torch.get_default_dtype())
-        self.register_buffer("grid", knots.repeat(in_features, 1))
+        wide = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        self.register_buffer("grid", torch.empty(in_features, grid_size + 2 * spline_order + 1, dtype=wide))
         self.base_weight = nn.Parameter(torch.empty(out_features, in_features))
         self.spline_weight = nn.Parameter(torch.empty(out_features, in_features, grid_size + spline_order))
         if enable_standalone_scale_spline:
@@ -121,11 +122,16 @@ class KANLinear(KANForward):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws the same random numbers as efficient-kan, in the same order, so a seed gives the same layer."""
+        """Spaces the knots evenly over `grid_range` and draws new weights, whatever the layer held before.
+
+        It draws the same random numbers as efficient-kan, in the same order, so a seed gives the same layer.
+        """
+        dtype, device = self.grid.dtype, self.grid.device
+        self.grid.copy_(uniform_knots(self.grid_size, self.spline_order, self.grid_range, dtype=dtype, device=device))
         nn.init.kaiming_uniform_(self.base_weight, a=math.sqrt(5) * self.scale_base)
-        noise = torch.rand(self.grid_size + 1, self.in_features, self.out_features, device=self.grid.device) - 0.5
+        noise = torch.rand(self.grid_size + 1, self.in_features, self.out_features, device=device) - 0.5
         inner_knots = self.grid.T[self.spline_order : -self.spline_order]
-        self.spline_weight.copy_(self.curve2coeff(inner_knots, noise * self.scale_noise / self.grid_size))
+        _write(self.spline_weight, self.curve2coeff(inner_knots, noise * self.scale_noise / self.grid_size))
         if self.enable_standalone_scale_spline:
             nn.init.kaiming_uniform_(self.spline_scaler, a=math.sqrt(5) * self.scale_spline)
         else:
@@ -139,7 +145,7 @@ class KANLinear(KANForward):
 
     def b_splines(self, x: Tensor) -> Tensor:
         """The bases at `x`: (..., in) -> (..., in, grid_size + spline_order)."""
-        self._check_width(x)
+        _check_width(self, x)
         return b_splines(x, self.grid, self.spline_order).to(x.dtype)
 
     def curve2coeff(self, x: Tensor, y: Tensor) -> Tensor:
@@ -149,21 +155,22 @@ class KANLinear(KANForward):
                 f"x has shape {tuple(x.shape)} and y {tuple(y.shape)}; "
                 f"pass (points, {self.in_features}) and (points, {self.in_features}, {self.out_features})"
             )
-        fit = torch.linalg.pinv(self._bases_by_input(x, self.grid))  # (in, bases, points)
+        fit = torch.linalg.pinv(_bases_by_input(x, self.grid, self.spline_order))  # (in, bases, points)
         return torch.einsum("ikp,pio->oik", fit, y.to(fit.dtype)).to(y.dtype).contiguous()
 
     @torch.no_grad()
     def update_grid(self, x: Tensor, margin: float = 0.01) -> None:
         """Moves each input's knots to the quantiles of `x` (..., in) and refits the splines to their values there."""
-        self._check_width(x)
+        _check_width(self, x)
         x = x.reshape(-1, self.in_features).to(self.grid.dtype)
         if len(x) == 0 or not x.isfinite().all():
             received = "NaN or infinite values" if len(x) else "no rows"
             raise ValueError(f"x has {received}; update_grid needs one or more rows of finite samples")
         with torch.autocast(x.device.type, enabled=False):
-            knots = self._knots_for(x, margin)
+            knots = _knots_for(self, x, margin)
+            new, old = (_bases_by_input(x, each, self.spline_order) for each in (knots, self.grid))
             # The fit is linear, so one (new bases, old bases) matrix per input serves all outputs, whatever the scaler.
-            refit = torch.linalg.pinv(self._bases_by_input(x, knots)) @ self._bases_by_input(x, self.grid)
+            refit = torch.linalg.pinv(new) @ old
             coefficients = torch.einsum("ink,oik->oin", refit, self.spline_weight.to(refit.dtype))
         self.grid.copy_(knots)
         self.spline_weight.copy_(coefficients)
@@ -182,21 +189,33 @@ class KANLinear(KANForward):
         names = ("in_features", "out_features", "grid_size", "spline_order")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _check_width(self, x: Tensor) -> None:
-        if x.shape[-1:] != (self.in_features,):
-            raise ValueError(f"x has shape {tuple(x.shape)}; this layer takes (..., {self.in_features})")
 
-    def _bases_by_input(self, x: Tensor, knots: Tensor) -> Tensor:
-        """(points, in) -> (in, points, bases), in fp32 or wider."""
-        return b_splines(x, knots, self.spline_order).transpose(0, 1)
+def _check_width(layer: KANLinear, x: Tensor) -> None:
+    if x.shape[-1:] != (layer.in_features,):
+        raise ValueError(f"x has shape {tuple(x.shape)}; this layer takes (..., {layer.in_features})")
 
-    def _knots_for(self, x: Tensor, margin: float) -> Tensor:
-        """A `grid_eps` blend of even spacing into the quantiles of x (rows, in), continued evenly on both sides."""
-        ranked = x.T.sort().values
-        low, high = ranked[:, :1], ranked[:, -1:]
-        step = (high - low + 2 * margin) / self.grid_size
-        quantiles = ranked[:, torch.linspace(0, len(x) - 1, self.grid_size + 1, dtype=torch.int64, device=x.device)]
-        even = low - margin + step * torch.arange(self.grid_size + 1, device=x.device)
-        inner = self.grid_eps * even + (1 - self.grid_eps) * quantiles
-        beyond = step * torch.arange(1, self.spline_order + 1, device=x.device)
-        return torch.cat([inner[:, :1] - beyond.flip(1), inner, inner[:, -1:] + beyond], dim=1)
+
+def _bases_by_input(x: Tensor, knots: Tensor, order: int) -> Tensor:
+    """(points, in) -> (in, points, bases), in fp32 or wider."""
+    return b_splines(x, knots, order).transpose(0, 1)
+
+
+def _knots_for(layer: KANLinear, x: Tensor, margin: float) -> Tensor:
+    """A `grid_eps` blend of even spacing into the quantiles of x (rows, in), continued evenly on both sides."""
+    ranked = x.T.sort().values
+    low, high = ranked[:, :1], ranked[:, -1:]
+    step = (high - low + 2 * margin) / layer.grid_size
+    quantiles = ranked[:, torch.linspace(0, len(x) - 1, layer.grid_size + 1, dtype=torch.int64, device=x.device)]
+    even = low - margin + step * torch.arange(layer.grid_size + 1, device=x.device)
+    inner = layer.grid_eps * even + (1 - layer.grid_eps) * quantiles
+    beyond = step * torch.arange(1, layer.spline_order + 1, device=x.device)
+    return torch.cat([inner[:, :1] - beyond.flip(1), inner, inner[:, -1:] + beyond], dim=1)
+
+
+def _write(weight: Any, whole: Tensor) -> None:
+    """Copies `whole` into `weight`, of which FSDP2 may have left this process only a shard."""
+    if hasattr(weight, "placements"):
+        from torch.distributed.tensor import distribute_tensor  # slow to import, and absent from some builds
+
+        whole = distribute_tensor(whole, weight.device_mesh, weight.placements)
+    weight.copy_(whole)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from colofast.patching.families import FAMILIES
-from colofast.patching.report import Layer, PatchReport
+from colofast.patching.report import UNKNOWN, Layer, PatchReport
 from colofast.patching.swap import Decision, Leave, Patched, Swap, is_pinned, original_class, patched_class, set_class
 
 
@@ -99,7 +99,7 @@ def swap_layers(model: object) -> PatchReport:
         elif decision is not None:
             report.left.append(Layer(name, kind, decision.detail))
         elif id(module) not in accounted_for and next(module.children(), None) is None:
-            report.left.append(Layer(name, kind, "not a layer that colofast replaces"))
+            report.left.append(Layer(name, kind, UNKNOWN))
     return report
 
 

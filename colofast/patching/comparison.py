@@ -88,7 +88,8 @@ def compare(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Compari
     mixed precision.
 
     Args:
-        model: A module, patched or not. For a pipeline, pass the model inside it, such as `pipe.transformer`.
+        model: A module, which may be patched or compiled. For a pipeline, pass the model inside it, such as
+            `pipe.transformer`.
         *inputs: The model's arguments.
         **keyword_inputs: Its keyword arguments.
 
@@ -142,13 +143,14 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
     copies: dict[int, Any] = {}  # shared, so that tied weights stay tied
     try:
-        for module, _, _ in saved:
-            module._parameters = copy.deepcopy(module._parameters, copies)
-            module._buffers = tree_map(_copy, module._buffers)
+        for module, _, _ in saved:  # not by `setattr`, which a wrapper such as torch.compile's hands to its model
+            vars(module).update(
+                _parameters=copy.deepcopy(module._parameters, copies), _buffers=tree_map(_copy, module._buffers)
+            )
         yield
     finally:
         for module, cls, attributes in saved:
-            module.__class__ = cls
+            object.__setattr__(module, "__class__", cls)
             vars(module).clear()
             vars(module).update(attributes)
 

@@ -1,8 +1,15 @@
 """What `patch` did, as data and as text."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+
+UNKNOWN = "not a layer that colofast replaces"
+_KINDS_NAMED = 4
+_SUPPORTED = """colofast.patch knows:
+  as released: Latte, Endora, DiT, LlamaGen's and EndoGen's GPT and VQ model, and efficient-kan's KANLinear
+  in diffusers: AutoencoderKL, LatteTransformer3DModel, and Stable Video Diffusion's UNet and temporal decoder
+For another model, call colofast.ops or colofast.nn from its own code."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +23,13 @@ class Layer:
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """True when any layer of the model is now patched. Print it for a summary."""
+    """True when any layer of the model is now patched. Print it for a summary.
+
+    Attributes:
+        swapped: The layers that this call patched. Each has a `name`, a `kind` and a `detail`.
+        already_patched: Those that an earlier call did.
+        left: Those that were refused, with the reason as their `detail`, and the innermost layers outside any family.
+    """
 
     swapped: list[Layer] = field(default_factory=list)
     already_patched: list[Layer] = field(default_factory=list)
@@ -27,11 +40,15 @@ class PatchReport:
 
     def __repr__(self) -> str:
         lines = [] if self else ["Nothing was patched."]
-        sections = {"Swapped": self.swapped, "Already patched": self.already_patched, "Left": self.left}
-        for title, layers in sections.items():
+        refused = [layer for layer in self.left if layer.detail != UNKNOWN]
+        for title, layers in (("Swapped", self.swapped), ("Already patched", self.already_patched), ("Left", refused)):
             if layers:
                 lines += [f"{title} ({len(layers)}):", *_summarise(layers)]
-        return "\n".join(lines)
+        if kinds := Counter(layer.kind for layer in self.left if layer.detail == UNKNOWN):
+            named = ", ".join(kind for kind, _ in kinds.most_common(_KINDS_NAMED))
+            more = " and others" if len(kinds) > _KINDS_NAMED else ""
+            lines.append(printable(f"{'The rest is' if self or refused else 'It is'} made of {named}{more}."))
+        return "\n".join(lines if self else [*lines, _SUPPORTED])
 
 
 def _summarise(layers: list[Layer]) -> list[str]:

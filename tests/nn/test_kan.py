@@ -3,9 +3,12 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import colofast
 from bench.rivals.efficient_kan import efficient_kan
@@ -186,3 +189,37 @@ def test_copies_and_a_layer_built_on_meta_give_the_same_output():
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         KANLinear(**{"in_features": 2, "out_features": 2, **options})
+
+
+@pytest.fixture
+def one_process_mesh():
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_reset_parameters_makes_a_new_layer_of_whatever_was_there():
+    with torch.device("meta"):
+        layer = KANLinear(3, 2, grid_range=(0, 4))
+    for tensor in layer.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(torch.nan)
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    torch.manual_seed(0)
+    torch.testing.assert_close(layer.state_dict(), KANLinear(3, 2, grid_range=(0, 4)).state_dict(), rtol=0, atol=0)
+
+
+def test_fsdp2_initialises_trains_and_frees_a_model_built_on_meta(one_process_mesh):
+    with torch.device("meta"):
+        model = nn.Sequential(KANLinear(8, 4), KANLinear(4, 2))
+    for part in (*model, model):
+        fully_shard(part, mesh=one_process_mesh)
+    for layer in model.to_empty(device="cpu"):
+        layer.reset_parameters()
+    whole = nn.Sequential(KANLinear(8, 4), KANLinear(4, 2))
+    for name, parameter in model.named_parameters():
+        whole.get_parameter(name).data.copy_(parameter.full_tensor())
+    x = torch.randn(5, 8)
+    for each in (model, whole) * 2:  # FSDP2 frees the gathered weights' storage after each pass, and grows it again
+        each(x).sum().backward()
+    torch.testing.assert_close([p.grad.full_tensor() for p in model.parameters()], [p.grad for p in whole.parameters()])

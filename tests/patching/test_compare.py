@@ -134,3 +134,18 @@ class Silent(nn.Module):
 def test_bad_input_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         colofast.compare(make(), torch.ones(2))
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_compiled_model_is_compared_and_left_as_it_was(patched):
+    model, x = ResearchKAN(4, 3, spline_order=1), torch.randn(8, 4)
+    if patched:
+        colofast.patch(model)
+    cls, parameters, expected = type(model), list(model.parameters()), model(x)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager")
+    result = colofast.compare(compiled, x)
+    assert result.report and result.forward.error < 1e-5 and result.train.gradient_error < 1e-5
+    assert type(model) is cls and list(map(id, compiled.parameters())) == list(map(id, parameters))
+    assert all(parameter.grad is None for parameter in parameters)
+    torch.testing.assert_close(compiled(x), expected)

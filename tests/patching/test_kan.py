@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import colofast
+from colofast.ops.b_splines import b_splines
 from tests.patching.subjects import ResearchKAN, Subject, assert_same, calls, kan, reasons
 
 
@@ -113,3 +114,93 @@ def test_an_unedited_copy_and_a_subclass_that_only_adds_methods_are_swapped():
 
     assert colofast.patch(edited(lambda self, x, f: f(self, x)))
     assert colofast.patch(Pruned(4, 3))
+
+
+class WholeKAN(nn.Module):
+    """Has efficient-kan's helpers too, and the two faults of its `update_grid`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        vars(self).update(vars(ResearchKAN(3, 2)), grid_size=5, grid_eps=0.02)
+
+    @property
+    def scaled_spline_weight(self):
+        return self.spline_weight * self.spline_scaler[..., None]
+
+    def b_splines(self, x):
+        return b_splines(x, self.grid, self.spline_order).to(torch.promote_types(x.dtype, self.grid.dtype))
+
+    def curve2coeff(self, x, y):
+        if (self.grid.diff() == 0).any():
+            raise RuntimeError("the solver was given NaN")
+        return torch.linalg.lstsq(self.b_splines(x).transpose(0, 1), y, driver="gelsd").solution.permute(2, 0, 1)
+
+    def forward(self, x):
+        splines = self.b_splines(x).flatten(1) @ self.scaled_spline_weight.flatten(1).T
+        return self.base_activation(x) @ self.base_weight.T + splines
+
+    @torch.no_grad()
+    def update_grid(self, x, margin=0.01):
+        curves = torch.einsum("pik,oik->ipo", self.b_splines(x), self.scaled_spline_weight)
+        low, step = x.amin(0) - margin, (x.amax(0) - x.amin(0) + 2 * margin) / self.grid_size
+        ranks = torch.arange(self.grid_size + 1)
+        inner = (
+            x.sort(0).values[ranks * (len(x) - 1) // self.grid_size].lerp(low + step * ranks[:, None], self.grid_eps)
+        )
+        outer = step * torch.arange(1, self.spline_order + 1)[:, None]
+        self.grid.copy_(torch.cat([inner[0] - outer.flip(0), inner, inner[-1] + outer]).T)
+        self.spline_weight.copy_(self.curve2coeff(x, curves))
+
+
+def test_a_patched_layer_refits_as_colofasts_own_does():
+    layer, ours, x = WholeKAN(), colofast.nn.KANLinear(3, 2), torch.randn(50, 3)
+    ours.load_state_dict(layer.state_dict())
+    assert "update_grid" in str(colofast.patch(layer))
+    for each in (layer, ours):
+        each.update_grid(x)
+    torch.testing.assert_close(layer.state_dict(), ours.state_dict())
+
+
+def test_a_patched_layer_survives_knots_that_coincide():
+    layer, x = WholeKAN(), torch.full((50, 3), 1e6)  # an input that has saturated, as under LBFGS
+    with pytest.raises(RuntimeError, match="solver"):
+        WholeKAN().update_grid(x)
+    colofast.patch(layer)
+    layer.update_grid(x)
+    assert layer(x).isfinite().all()
+
+
+def test_an_edited_update_grid_is_kept():
+    class Damped(WholeKAN):
+        def update_grid(self, x, margin=0.01):
+            WholeKAN.update_grid(self, x / 2, margin)
+
+    layer = Damped()
+    assert colofast.patch(layer)
+    assert type(layer).update_grid is Damped.update_grid
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_replaced_helpers_are_run_until_they_are_removed(on_class, monkeypatch):
+    layer, x, fused = WholeKAN(), torch.randn(8, 3), calls(monkeypatch, "kan_linear")
+    colofast.patch(layer)
+    base = layer.base_activation(x) @ layer.base_weight.T
+    with monkeypatch.context() as patcher:
+        patcher.setattr(WholeKAN if on_class else layer, "b_splines", lambda *_: torch.zeros(8, 3, 8))
+        patcher.setattr(WholeKAN if on_class else layer, "update_grid", lambda *_: fused.append("theirs"))
+        torch.testing.assert_close(layer(x), base)
+        layer.update_grid(x)
+    with monkeypatch.context() as patcher:
+        patcher.setattr(WholeKAN, "scaled_spline_weight", property(lambda self: 0 * self.spline_weight))
+        torch.testing.assert_close(layer(x), base)
+    layer(x)
+    assert fused == ["theirs", (8, 3)]
+
+
+def test_a_half_precision_layer_can_still_run_its_own_forward():
+    layer, x = WholeKAN(), torch.randn(8, 3)
+    expected = layer(x)
+    colofast.patch(layer)
+    layer.base_activation.register_forward_hook(lambda *_: None)
+    assert (layer.bfloat16()(x.bfloat16()) - expected).norm() < 0.03 * expected.norm()

@@ -1,4 +1,4 @@
-"""Latte and Endora as released."""
+"""Latte, Endora and DiT as released."""
 
 import pytest
 import torch
@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import colofast
 from bench.rivals import released_latte
 from bench.rivals.released_latte import Endora, Latte, Parts, _denoise
-from tests.patching.subjects import Subject, assert_same, calls, endora, latte, reasons
+from tests.patching.look_alikes import JointEndora, JointLatte
+from tests.patching.subjects import Subject, assert_same, calls, dit, endora, latte, latte_img, reasons
 
 
 @pytest.fixture
@@ -232,3 +233,51 @@ def test_a_fork_keeps_its_own_loop_over_fused_blocks(cls, reason):
     assert list(reasons(report)) == [""]
     assert reason in reasons(report)[""]
     assert_same(twin, plain)
+
+
+@pytest.mark.parametrize(("cls", "classes"), [(JointLatte, 3), (JointLatte, 0), (JointEndora, 3)])
+def test_joint_models_train_on_images_and_sample_videos_without_transposes(cls, classes, transposes):
+    plain = latte_img(cls, classes=classes)
+    twin = plain.patched()
+    assert_same(twin, plain)
+    assert (transposes(plain), transposes(twin)) == (4, 0)
+    sampling = Subject(plain.model.eval(), (plain.args[0][:, :3], plain.args[1]), {"y": plain.kwargs.get("y")})
+    assert_same(sampling.using(twin.model.eval()), sampling)
+    assert transposes(sampling.using(twin.model)) == 0
+
+
+@pytest.mark.parametrize(("mode", "expected_transposes"), [("type_cnn", 0), ("type0", 4)])
+def test_joint_endora_returns_its_features(mode, expected_transposes, transposes):
+    plain = latte_img(JointEndora, classes=0)
+    plain.kwargs |= {"attentions": list(torch.randn(2, 5, 64, 6)), "special_list": [1], "mode": mode}
+    twin = plain.patched()
+    torch.testing.assert_close(*(each.model(*each.args, **each.kwargs) for each in (twin, plain)), rtol=1e-4, atol=1e-4)
+    assert transposes(twin) == expected_transposes
+
+
+DIT_CHANGES = {  # each with the number of attentions that stay fused
+    "none": (lambda model: None, 2),
+    "adapter": (lambda model: setattr(model.blocks[0].attn, "qkv", LowRank(model.blocks[0].attn.qkv)), 2),
+    "norm": (setting("blocks.0.attn", "q_norm", nn.LayerNorm(8)), 1),
+    "hook": (hook("blocks.0.attn.k_norm"), 1),
+    "dropout": (setting("blocks.0.attn.attn_drop", "p", 0.3), 1),
+    "scale": (setting("blocks.0.attn", "scale", 1.0), 1),
+}
+
+
+@pytest.mark.parametrize("name", DIT_CHANGES)
+def test_dits_attention_is_fused_unless_something_would_notice(name, monkeypatch):
+    change, expected = DIT_CHANGES[name]
+    plain = dit()
+    twin = plain.patched()
+    for subject in (plain, twin):
+        torch.manual_seed(1)
+        change(subject.model)
+    fused = calls(monkeypatch, "value_embed_attention_packed")
+    assert_same(twin, plain)
+    assert len(fused) == expected
+
+
+def test_dits_attention_still_takes_a_mask():
+    plain, x, mask = dit(), torch.randn(2, 5, 16), torch.randn(5, 5)
+    assert torch.equal(*(each.model.blocks[0].attn(x, attn_mask=mask) for each in (plain.patched(), plain)))

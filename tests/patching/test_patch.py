@@ -22,10 +22,12 @@ from tests.patching.subjects import (
     ResearchKAN,
     assert_same,
     diffusers_latte,
+    gpt,
     kan,
     latte,
     reasons,
     shallow_svd,
+    vq,
 )
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -152,11 +154,53 @@ def test_recognition_does_not_depend_on_the_callers_modes(context):
         assert not colofast.patch(model).left
 
 
-def test_patching_nothing_says_so():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_recognition_does_not_depend_on_the_default_dtype(dtype):
+    model = nn.ModuleList([kan().model, latte(depth=2, width=8).model, gpt().model.layers[0], vq().model.encoder])
+    expected = colofast.patch(copy.deepcopy(model))
+    torch.set_default_dtype(dtype)
+    try:
+        assert colofast.patch(model) == expected
+        assert torch.get_default_dtype() is dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_global_hook_neither_sees_the_trials_nor_hides_an_edit():
+    class Doubled(nn.Module):
+        def forward(self, x):
+            return 2 * ResearchKAN.forward(self, x)
+
+    model, seen = kan().model, []
+    model[0].__class__ = Doubled
+    with nn.modules.module.register_module_forward_hook(lambda module, args, output: seen.append(module)):
+        assert "computes something other" in reasons(colofast.patch(model))["0"]
+        assert not seen
+        model[1](torch.ones(9))
+    assert seen == [model[1]]
+
+
+def test_a_forward_replaced_before_patching_is_reported(monkeypatch):
+    monkeypatch.setattr(ResearchKAN, "forward", lambda self, x: x)
+    with pytest.warns(UserWarning, match="replaced its class's forward"):
+        colofast.patch(ResearchKAN(2, 2))
+
+
+def test_patching_nothing_says_briefly_what_was_found_and_what_is_supported():
+    kinds = nn.ReLU, nn.ReLU, nn.GELU, nn.Tanh, nn.SiLU, nn.ELU, nn.Mish
     with pytest.warns(UserWarning, match="Nothing was patched"):
-        report = colofast.patch(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
-    assert not report
-    assert "Linear (0 and 1 more): not a layer that colofast replaces" in str(report)
+        report = colofast.patch(nn.Sequential(*(kind() for kind in kinds * 50)))
+    lines = str(report).splitlines()
+    assert not report and len(report.left) == 350 and len(lines) <= 6
+    assert lines[1] == "It is made of ReLU, GELU, Tanh, SiLU and others."
+    assert all(name in str(report) for name in ("Latte", "LlamaGen", "efficient-kan", "AutoencoderKL"))
+
+
+def test_a_near_miss_is_named():
+    layer = nn.Module()
+    layer.coef, layer.scale_base, layer.scale_sp, layer.grid = (nn.Parameter(torch.ones(2)) for _ in range(4))
+    with pytest.warns(UserWarning, match=r"Module \(0\): it is pykan's layer.*KANLinear"):
+        colofast.patch(nn.Sequential(layer))
 
 
 def test_report_escapes_control_characters():

@@ -124,7 +124,7 @@ def plan(module: Any) -> Iterator[Decision]:
 
 
 def _plan_norm(norm: nn.Module) -> Decision:
-    if not has(norm, *_NORM):
+    if not (has(norm, *_NORM) and hasattr(type(norm), "_norm") and is_stock(norm, "_norm")):
         return Leave(norm, "it is not LlamaGen's RMSNorm")
     return decide(norm, FusedNorm, "one kernel, on a GPU", _NORM, _small_norm)
 

@@ -20,6 +20,7 @@ from bench.rivals.colodiff import PlainColoDiff
 from bench.rivals.depthpilot import PlainDepthPilot
 from bench.rivals.endogen import PlainEndoGenLoss
 from colofast import ops
+from colofast.devices import half_dtype
 from colofast.options.training import LoopSettings
 from colofast.training.colodiff.objective import denoising_loss as colodiff_loss
 from colofast.training.depthpilot.train import denoising_loss as depthpilot_loss
@@ -109,13 +110,14 @@ def trainer_call(make_step: Callable[[bool, torch.device], Step], device: torch.
 
 
 def plain_call(make_step: Callable[[bool, torch.device], Step], device: torch.device) -> Call:
-    """The same work in plain PyTorch: the loss in bf16, clipping, AdamW and the weight average."""
+    """The same work in plain PyTorch: the loss in half precision, clipping, AdamW and the weight average."""
     (model, loss_of, _), batch = make_step(True, device)
     settings, weights = LoopSettings(), [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer, averages = torch.optim.AdamW(weights, settings.learning_rate, fused=True), copy.deepcopy(weights)
+    dtype = half_dtype(device)
 
     def step() -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(device.type, dtype):
             loss = loss_of(model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm)

@@ -32,8 +32,14 @@ HEADER = """\
 |---|---|---|--:|--:|--:|--:|--:|--:|--:|"""
 
 
+def settle_memory() -> None:
+    """So that no provider pays for cuBLAS's workspaces, or gains from gradients that autograd's thread still holds."""
+    torch.nn.Linear(8, 8, device="cuda")(torch.ones(8, 8, device="cuda")).sum().backward()
+
+
 def count(call: Call) -> Row:
     """The counts of a warm call. The peak is above what was held before the first, so it has a graph's memory."""
+    settle_memory()
     with marked("warm-up") as warm_up:
         for _ in range(WARM_UP_CALLS):
             call()

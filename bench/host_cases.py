@@ -137,9 +137,10 @@ def build_training(case: str, device: torch.device) -> Providers:
 def workloads() -> Iterator[Workload]:
     for name, arguments in OP_ARGUMENTS.items():
         yield Workload(name, "x=" + "x".join(map(str, arguments[0])), torch.float16, "forward", partial(build_op, name))
-    yield from patched_models.workloads("gpu")
-    yield from (workload for workload in svd.workloads("gpu") if workload.mode != "sample")
-    yield from vae.workloads("gpu")
+    for module in patched_models, svd, vae:
+        for workload in module.workloads("gpu"):
+            if workload.mode != "sample" and not workload.case.endswith("_no_graph"):  # those repeat the same calls
+                yield workload
     for module in colodiff, depthpilot, train_endogen:
         for workload in module.workloads("gpu"):
             if workload.case in STEPS:

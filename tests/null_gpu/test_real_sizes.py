@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import colofast
+from bench.host import settle_memory
 from bench.timing import release_memory
 from colofast.devices import half_dtype
 from tests.null_gpu import marked, pinv_on_the_cpu, run
@@ -116,14 +117,13 @@ OVER_THE_BAR = {case: [75] for case in ("depthpilot", "latte_backward", "svd_dec
 
 
 def call_each(*cases):
-    # cuBLAS takes a workspace on this thread and on autograd's, which the first provider should not pay for.
-    torch.nn.Linear(8, 8, device=CUDA)(torch.ones(8, 8, device=CUDA)).sum().backward()
     for case in cases:
         with pinv_on_the_cpu():
             providers = PIPELINES[case][0]() if case in PIPELINES else BESIDE_PLAIN[case]()
         for provider in ["colofast"] if case in PIPELINES else ["colofast", "eager"]:
             with pinv_on_the_cpu():
                 call = providers[provider]()
+            settle_memory()
             with marked(f"{case} {provider} first"):
                 for _ in range(2 if case.startswith("train") else 1):  # a trainer captures its second step
                     call()

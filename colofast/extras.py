@@ -27,6 +27,12 @@ def missing_libraries(extra: str) -> list[str]:
     return [library for library in EXTRAS[extra] if not find_spec(library)]
 
 
+def require(extra: str) -> None:
+    """For a job that would otherwise find out late."""
+    if missing := missing_libraries(extra):
+        raise MissingExtra(f"this needs {missing[0]}; run: {pip_line(extra)}")
+
+
 @contextmanager
 def naming_extras(advice: str = "") -> Iterator[None]:
     """Explains a failed import of one of those libraries, which is absent or too old. `advice` ends the message."""

@@ -57,11 +57,6 @@ def route(name: str, key: str, default: bool, device: torch.device) -> bool:
     return bool(tuned(name, key, {"taken": default}, device)["taken"])
 
 
-def bucket(size: int) -> int:
-    """The power of two that `size` is filed under."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 @contextmanager
 def trying(settings: Settings) -> Iterator[list[Lookup]]:
     """Serves `settings` in place of the tables' entries, and lists the look-ups that are made meanwhile."""

@@ -28,7 +28,7 @@ NEEDS = {
     "prepare videos -o out": "data",
     "prepare videos --labels table.xlsx -o out": "data",
     "train colodiff videos -o out": "train",
-    "evaluate phantom phantom -o out": "evaluate",
+    "evaluate videos videos -o out": "evaluate",
     "evaluate videos videos --frame-network none -o out": "data",
     "generate --per-class 1 -o out": "train",
     "generate --model with_vae -o out": "models",

@@ -8,6 +8,7 @@ import typer
 
 from colofast.cli.options import Device, Overwrite, Quiet, parse_device
 from colofast.cli.terminal import say
+from colofast.extras import require
 
 if TYPE_CHECKING:
     from colofast.evaluation import Evaluation
@@ -30,6 +31,7 @@ def evaluate(
     """
     from colofast import evaluation
 
+    require("evaluate" if options.get("frame_network", "inception") == "inception" else "data")
     found = evaluation.evaluate(
         real, synthetic, output, overwrite=overwrite, device=parse_device(device), progress=not quiet, **options
     )

@@ -2,6 +2,7 @@
 
 from colofast.cli.options import Request, parse_device, parse_labels
 from colofast.cli.terminal import say
+from colofast.extras import require
 from colofast.options import DatasetOptions, options_of
 
 
@@ -13,6 +14,8 @@ def write_dataset(request: Request, asked: DatasetOptions, model: str, device: s
     from colofast.synthesis.makers import label_attributes
     from colofast.training.processes import join_processes
 
+    if asked.copy_check:
+        require("data")
     SyntheticFolder(request.output, request.overwrite)  # refuses a taken folder before the model has loaded
     real = asked.balance or asked.source
     source = open_source(real, trace_lineage(model)) if real else None

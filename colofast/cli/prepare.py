@@ -7,6 +7,7 @@ import typer
 
 from colofast.cli.options import Quiet
 from colofast.cli.terminal import printable, say
+from colofast.extras import require
 
 if TYPE_CHECKING:
     from colofast.data.preparing import Summary
@@ -22,6 +23,7 @@ def prepare(
     """Cut recordings into clips, cropped to the endoscope's picture and split by patient."""
     from colofast.data import preparing
 
+    require("data")
     _show(preparing.prepare(videos, output, overwrite=overwrite, progress=not quiet, **options), output)
 
 

@@ -161,6 +161,6 @@ def _image_pages(path: Path) -> Iterator[np.ndarray]:
 
 def _video_frames(path: Path) -> Iterator[np.ndarray]:
     with open_video(path) as stream:
-        components = stream.cctx.format.components if stream.cctx.format else ()
+        components = stream.codec_context.format.components if stream.codec_context.format else ()
     is_deep_grey = len(components) == 1 and components[0].bits > 8
     return read_frames(path, "gray16le" if is_deep_grey else "rgb24")

@@ -120,7 +120,7 @@ def open_video(path: Path) -> Iterator["VideoStream"]:
     try:
         # An absolute path keeps FFmpeg from reading `case:1.mp4` as a protocol.
         with av.open(str(path.absolute())) as container:
-            if not container.streams.video or container.streams.video[0].cctx is None:
+            if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise UnusableClip(f"cannot read the video {path}: it has no picture stream in a known format")
             yield container.streams.video[0]
     except av.FFmpegError as error:

@@ -119,8 +119,8 @@ def _from_keys(path: Path, places: int, found: Survey) -> Iterator[np.ndarray]:
             left -= 1
             frames = packet.decode()
             if not left or number == len(is_key) - 1:
-                frames += stream.cctx.decode(None)
-                stream.cctx.flush_buffers()
+                frames += stream.codec_context.decode(None)
+                stream.codec_context.flush_buffers()
             for frame in frames:
                 decoded += 1
                 if each > 1 and (decoded - 1) % stride:

@@ -131,9 +131,9 @@ def _write_mp4(frames: Iterable[Any], path: Path, fps: float, comment: str, x264
     with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
         stream = container.add_stream("libx264", rate=rate, options=x264 or _X264)
-        stream.cctx.pix_fmt = "yuv420p"
-        stream.cctx.color_primaries = ColorPrimaries.BT709
-        stream.cctx.color_trc = ColorTrc.IEC61966_2_1
+        stream.codec_context.pix_fmt = "yuv420p"
+        stream.codec_context.color_primaries = ColorPrimaries.BT709
+        stream.codec_context.color_trc = ColorTrc.IEC61966_2_1
         for index, frame in enumerate(frames):
             if isinstance(frame, np.ndarray):
                 # 4:2:0 needs even sides.
@@ -142,10 +142,10 @@ def _write_mp4(frames: Iterable[Any], path: Path, fps: float, comment: str, x264
                 frame = reformatter.reformat(av.VideoFrame.from_ndarray(pixels), format="yuv420p", threads=1, **colours)  # type: ignore[arg-type]
                 frame.colorspace, frame.color_range = Colorspace.ITU709, ColorRange.MPEG
             if index == 0:
-                stream.cctx.height, stream.cctx.width = frame.height, frame.width
+                stream.codec_context.height, stream.codec_context.width = frame.height, frame.width
                 # FFmpeg reads an untagged video (2) as BT.601, and converts RGB (0) to that.
-                stream.cctx.colorspace = Colorspace.ITU601 if frame.colorspace in (0, 2) else frame.colorspace
-                stream.cctx.color_range = frame.color_range or ColorRange.MPEG
+                stream.codec_context.colorspace = Colorspace.ITU601 if frame.colorspace in (0, 2) else frame.colorspace
+                stream.codec_context.color_range = frame.color_range or ColorRange.MPEG
             frame.pts, frame.time_base, frame.duration, frame.pict_type = index, 1 / rate, 1, PictureType.NONE
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from colofast.kernels.tables import bucket, route
+from colofast.kernels.launch import next_power_of_2
+from colofast.kernels.tables import route
 from colofast.ops import native, probes, self_check
 from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle, triton_obstacle
 from colofast.ops.plans import Plans, Work, signature
@@ -99,9 +100,8 @@ class Op:
         wins = way.wins
         if not torch.compiler.is_compiling() and type(x) in PLAIN_TENSORS:  # others may have symbolic sizes
             mode = "train" if is_training(*tensors) else "forward"
-            sizes = f"values={bucket(x.numel())} width={bucket(x.shape[-1])}" + f" size={bucket(ways.size)}" * bool(
-                ways.size
-            )
+            sizes = f"values={next_power_of_2(x.numel())} width={next_power_of_2(x.shape[-1])}"
+            sizes += f" size={next_power_of_2(ways.size)}" if ways.size else ""
             wins = route(self.name, f"{str(x.dtype).removeprefix('torch.')} {mode} {sizes}", wins, x.device)
         work = way.work if wins else way.otherwise
         if work is None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from colofast.kernels.tables import bucket
+from colofast.kernels.launch import next_power_of_2
 
 _CAPS = {"n": 5, "+": 5, "l": 304}
 _TILE = 16
@@ -38,7 +38,7 @@ class Probe(NamedTuple):
     def kind(self) -> tuple[Any, ...]:
         """What may choose a kernel's code: the widths, the order of the axes, and roughly the length of a sequence."""
         sizes = zip(self.shape, self.letters, strict=True)
-        widths = [size if letter.isupper() else bucket(size) if letter == "l" else size > 1 for size, letter in sizes]
+        widths = [n if axis.isupper() else next_power_of_2(n) if axis == "l" else n > 1 for n, axis in sizes]
         order = self.strides and sorted(range(len(widths)), key=self.strides.__getitem__)
         return widths, order, self.dtype, self.requires_grad
 

@@ -125,7 +125,7 @@ def test_every_weight_that_is_not_frozen_learns(tmp_path, device, learn_prototyp
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, device, precision):
     examples = make_examples(tmp_path)
-    trainer = make_trainer(examples, device, precision=precision)
+    trainer = make_trainer(examples, device, precision=precision, cuda_graph=False)
     try:
         for step, batch in enumerate(batches(examples, 0, [range(2)] * 4, device)):
             loss = trainer.step(batch, step)

@@ -17,7 +17,7 @@ from diffusers.models.unets.unet_2d_blocks import DownEncoderBlock2D, UNetMidBlo
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from colofast.nn.guards import any_observed, is_plain, run_linear
+from colofast.nn.guards import any_observed, is_plain, is_stock, run_linear
 from colofast.ops.backend import current_backend, triton_obstacle
 from colofast.patching.autoencoder import rewrites
 from colofast.patching.autoencoder.pending import (
@@ -125,6 +125,7 @@ def run_attention(attn: Any, h: Pending) -> Pending:
     if not (
         is_plain(attn, Attention)
         and type(attn.processor) is AttnProcessor2_0
+        and is_stock(attn.processor, "__call__")
         and attn.residual_connection
         and attn.rescale_output_factor == 1
         and attn.group_norm is not None

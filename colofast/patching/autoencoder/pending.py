@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import any_observed, is_plain
+from colofast.nn.guards import any_observed, is_plain, is_stock
 from colofast.ops import native
 from colofast.ops.backend import compute_dtype
 from colofast.ops.fused_conv import Norm
@@ -68,7 +68,7 @@ def run_conv(conv: Any, x: Tensor, derive: Derive = afresh) -> Pending:
     if x.is_cpu and is_conv(conv, 3, stride=2) and is_native(conv, x) and conv.weight.numel() > 4 * x.numel():
         # Winograd makes all the pixels for the price of every second one, and oneDNN would first reorder the weights.
         return Pending(ops.fused_conv(x, conv.weight, conv.bias)[:, :, ::2, ::2].clone())
-    if is_plain(conv, nn.Conv2d):
+    if is_plain_conv(conv):
         weight = conv.weight
         dtype = compute_dtype(weight)
         # Given channels-last images, torch lays a GPU's weights out itself, in less of the host's time.
@@ -135,7 +135,7 @@ def run_residual_block(
 def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending, derive: Derive = afresh) -> Pending:
     """The end of a residual block: `conv(x) + shortcut(skip)`, where no shortcut is the identity."""
     h = run_conv(conv, x, derive)
-    if is_conv(shortcut, 1) and is_plain(conv, nn.Conv2d):  # no one else holds h.x, so it may be overwritten
+    if is_conv(shortcut, 1) and is_plain_conv(conv):  # no one else holds h.x, so it may be overwritten
         carried = None if skip.bias is None else F.linear(skip.bias.to(shortcut.weight), shortcut.weight.flatten(1))
         x = rewrites.add_pointwise_conv_(h.x, skip.x, shortcut.weight)
         return Pending(x, derive(add_biases, h.bias, shortcut.bias, carried))
@@ -167,14 +167,17 @@ def call_layer(layer: nn.Module, h: Pending, *args: Any) -> Pending:
     return Pending(layer(x.contiguous() if any_observed(layer) else x, *args))
 
 
+def is_plain_conv(conv: Any) -> bool:
+    return is_plain(conv, nn.Conv2d) and is_stock(conv, "_conv_forward")  # seamless-tiling extensions replace that
+
+
 def is_conv(conv: Any, size: int, stride: int = 1, padding: int | None = None) -> bool:
     """Whether `conv` is a bare size x size convolution that pads with zeros, by default to keep the image's size."""
     padding = size // 2 if padding is None else padding
     return (
-        is_plain(conv, nn.Conv2d)
+        is_plain_conv(conv)
         and (conv.kernel_size, conv.padding, conv.padding_mode) == ((size, size), (padding, padding), "zeros")
         and (conv.stride, conv.dilation, conv.groups) == ((stride, stride), (1, 1), 1)
-        and "_conv_forward" not in conv.__dict__  # how seamless-tiling extensions change the padding
     )
 
 

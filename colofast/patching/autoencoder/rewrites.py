@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofast import ops
-from colofast.kernels.tables import bucket, route
+from colofast.kernels.launch import next_power_of_2
+from colofast.kernels.tables import route
 from colofast.ops import native
 from colofast.ops.backend import capability
 from colofast.patching.clip_cache import Derive, afresh
@@ -18,7 +19,7 @@ _QUERY_BLOCK = 2048  # keeps the scores smaller than the coder's largest activat
 
 @torch.compiler.assume_constant_result
 def _is_transposed(channels: int, device: torch.device) -> bool:
-    return route("transposed_convolution", f"channels={bucket(channels)}", True, device)
+    return route("transposed_convolution", f"channels={next_power_of_2(channels)}", True, device)
 
 
 def upsample_conv(x: Tensor, weight: Tensor, derive: Derive = afresh) -> Tensor:

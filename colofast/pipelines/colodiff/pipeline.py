@@ -164,9 +164,13 @@ class ColoDiffPipeline(DiffusionPipeline):
         """
         config = self.model.config
         controls = Controls(
-            config, sampler,
-            label=label, guidance_scale=guidance_scale, num_inference_steps=num_inference_steps, generator=generator,
-        )  # fmt: skip
+            config,
+            sampler,
+            label=label,
+            guidance_scale=guidance_scale,
+            num_inference_steps=num_inference_steps,
+            generator=generator,
+        )
         window_frames = max(config.frames, 2) if window_frames is None else window_frames
         context_frames = count_context_frames(config, window_frames, context_frames)
         size = self.clip_size(window_frames, height, width)

@@ -9,7 +9,8 @@ MARKED = re.compile(r"(<!-- (?P<name>results|headline) -->\n).*?(<!-- end -->)",
 
 
 def write(folder: Path, root: Path) -> None:
-    cards = sorted(path for path in folder.glob("*.csv") if len(path.suffixes) == 1 and not path.stem.startswith("cpu"))
+    standard = [path for path in folder.glob("*.csv") if len(path.suffixes) == 1]
+    cards = sorted(path for path in standard if not path.stem.startswith(("cpu", "host")))
     if not cards and not report_cpu.standard_files(folder):
         raise SystemExit(f"{folder} has no results of a standard run; `python -m bench --threads 2` measures them")
     sections = [section for path in cards for section in report_gpu.sections(path, root / "docs")]

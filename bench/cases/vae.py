@@ -13,6 +13,7 @@ from bench.rivals.autoencoder import DECODER_FLOPS_PER_PIXEL, random_vae
 from bench.rivals.compiling import compiler_arguments
 from bench.rivals.nnpack import use_nnpack
 from bench.rivals.weights import sharing_weights
+from colofast.models.codec import laid_out_for_its_device
 from colofast.tuning.calls import Call
 
 
@@ -34,11 +35,10 @@ CHUNK = 8  # frames at a time, by every provider
 
 def coding(provider: str, encodes: bool, plain: Any, given: Tensor) -> Call:
     vae = sharing_weights(plain)
-    if provider in ("colofast", "compiled"):  # in eager mode channels-last is slower, for want of a GroupNorm kernel
-        vae.to(memory_format=torch.channels_last)
     if provider == "colofast":
-        colofast.patch(vae)
-    if provider == "compiled":
+        colofast.patch(laid_out_for_its_device(vae))
+    if provider == "compiled":  # in eager mode channels-last is slower, for want of a GroupNorm kernel
+        vae.to(memory_format=torch.channels_last)
         (vae.encoder if encodes else vae.decoder).compile(**compiler_arguments())
     if provider == "nnpack":
         use_nnpack(vae)

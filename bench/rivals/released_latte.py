@@ -136,13 +136,13 @@ class Parts(nn.Module):
 
     def unpatchify(self, patches: Tensor) -> Tensor:
         side, size = math.isqrt(patches.shape[1]), self.x_embedder.patch_size[0]
-        pixels = patches.reshape(len(patches), side, side, size, size, self.out_channels).permute(0, 5, 1, 3, 2, 4)
-        return pixels.reshape(len(patches), self.out_channels, side * size, side * size)
+        pixels = patches.reshape(patches.shape[0], side, side, size, size, self.out_channels).permute(0, 5, 1, 3, 2, 4)
+        return pixels.reshape(patches.shape[0], self.out_channels, side * size, side * size)
 
 
 def _denoise(model: Parts, x: Tensor, t: Tensor, y: Tensor | None, use_fp16: bool, added: dict[int, Tensor]) -> Tensor:
     """`added` holds what to add to the tokens before some of the blocks."""
-    batch = len(x)
+    batch = x.shape[0]
     tokens = model.x_embedder((x.half() if use_fp16 else x).flatten(0, 1)) + model.pos_embed
     c = model.t_embedder(t, use_fp16=use_fp16)
     if model.extras == 2:

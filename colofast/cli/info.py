@@ -57,10 +57,11 @@ def _devices() -> dict[str, str]:
 def _back_ends() -> dict[str, str]:
     import torch
 
+    from colofast.devices import default_device
     from colofast.ops import attention_libraries, native
     from colofast.ops.backend import triton_obstacle
 
-    probe = torch.empty(0, 64, dtype=torch.float16, device="cuda" if torch.cuda.is_available() else "cpu")
+    probe = torch.empty(0, 64, dtype=torch.float16, device=default_device())
     obstacles = {
         "torch": None,
         "triton": triton_obstacle(probe),

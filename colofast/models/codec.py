@@ -13,6 +13,7 @@ from colofast import ops
 from colofast.models.checks import check_finite
 from colofast.models.chunks import chunk_pixels
 from colofast.models.pretrained import load_part, recorded_name
+from colofast.ops.backend import capability
 from colofast.patching import patch
 from colofast.specs import DEFAULT_VAE
 
@@ -26,12 +27,19 @@ def _as_images(frames: Tensor, device: torch.device) -> Tensor:
     return frames.to(device).permute(0, 3, 1, 2).float() / 127.5 - 1
 
 
-def with_channels_last(model: Any) -> Any:
+def with_channels_last(model: Any, wanted: bool = True) -> Any:
     """Patched convolutions run channels-last, and would otherwise lay their weights out again on each call."""
+    layout = torch.channels_last if wanted else torch.contiguous_format
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            layer.to(memory_format=layout)  # type: ignore[call-overload]
     return model
+
+
+def laid_out_for_its_device(vae: Any) -> Any:
+    """Before sm_80 a patched `AutoencoderKL` runs diffusers' own code, which copies channels-last images to and fro."""
+    weight = next(vae.parameters(), None)
+    return with_channels_last(vae, weight is None or not weight.is_cuda or capability(weight.device) >= (8, 0))
 
 
 class FrameCodec(nn.Module):
@@ -40,7 +48,7 @@ class FrameCodec(nn.Module):
     def __init__(self, vae: Any, name: str) -> None:
         super().__init__()
         patch(vae)
-        self.vae = with_channels_last(vae.eval().requires_grad_(False))
+        self.vae = laid_out_for_its_device(vae.eval().requires_grad_(False))
         self.name = name
         self.channels: int = vae.config.latent_channels
         self.downscale: int = 2 ** (len(vae.config.block_out_channels) - 1)
@@ -48,6 +56,9 @@ class FrameCodec(nn.Module):
         self._shift: float = vae.config.get("shift_factor") or 0.0
         # What changes the latents besides the weights.
         self.settings = list(map(vae.config.get, ("scaling_factor", "shift_factor", "act_fn", "norm_num_groups")))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        return laid_out_for_its_device(super()._apply(*args, **kwargs))  # every move goes through here
 
     @property
     def device(self) -> torch.device:

@@ -54,7 +54,8 @@ def is_observed(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
         or not is_stock(module, "forward")
-        or type(module).__call__ is not nn.Module._wrapped_call_impl
+        # A container such as ParameterDict has its own `__call__` only to refuse it.
+        or (type(module).__call__ is not nn.Module._wrapped_call_impl and type(module).forward is not nn.Module.forward)
     )
 
 

@@ -14,7 +14,14 @@ from torch import Tensor
 from colofast.kernels.launch import next_power_of_2
 from colofast.kernels.tables import route
 from colofast.ops import native, probes, self_check
-from colofast.ops.backend import PLAIN_TENSORS, current_backend, is_training, transform_obstacle, triton_obstacle
+from colofast.ops.backend import (
+    PLAIN_TENSORS,
+    current_backend,
+    exceeds,
+    is_training,
+    transform_obstacle,
+    triton_obstacle,
+)
 from colofast.ops.plans import Plans, Work, signature
 from colofast.ops.plans import forget_plans as forget_plans
 
@@ -42,7 +49,7 @@ class Ways(NamedTuple):
 
 def beyond(limit: int, value: int, what: str) -> str | None:
     """The obstacle of a size that is past a kernel's limit."""
-    return f"it takes {what} up to {limit}, not {value}" if value > limit else None
+    return f"it takes {what} up to {limit}, not {value}" if exceeds(value, limit) else None
 
 
 def on_triton(reference: Work, work: Work, obstacle: str | None = None) -> Ways:

@@ -219,9 +219,11 @@ def _in_few_steps(
     """
     x = x if residual is None else x + residual
     x = x if input_bias is None else cast(x + input_bias.view(*input_bias.shape, *[1] * (x.ndim - 2)), x.dtype)
-    y = torch.group_norm(x.contiguous(), groups, cast(weight, x.dtype), cast(bias, x.dtype), eps)
-    y = channels_last(cast(F.silu(y, inplace=may_overwrite(y)) if silu else y, x.dtype))
-    return y if residual is None else (channels_last(x), y)
+    total, dtype = None if residual is None else channels_last(x), x.dtype
+    x = x.contiguous()  # each step rebinds `x`, which frees the one before
+    x = torch.group_norm(x, groups, cast(weight, dtype), cast(bias, dtype), eps)
+    x = channels_last(cast(F.silu(x, inplace=may_overwrite(x)) if silu else x, dtype))
+    return x if total is None else (total, x)
 
 
 @op("group_norm_silu", "nC* C C +C nC*")

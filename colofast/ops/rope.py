@@ -23,8 +23,8 @@ def rotate_pairs(x: Tensor, table: Tensor) -> Tensor:
 
 
 def rope_ref(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = qkv.unbind(2)
-    return rotate_pairs(q, table), rotate_pairs(k, table), v
+    q, k = rotate_pairs(qkv[:, :, :2].flatten(2, 3), table).chunk(2, 2)
+    return q, k, qkv[:, :, 2]
 
 
 @kernel_op("rope")

@@ -30,7 +30,7 @@ class Patched(nn.Module):
         original = self.unpatched_class
         if not has_own(original, "forward", original.forward) or has_own_checkpointing(self):
             return True
-        return bool(transform_obstacle() or torch.compiler.is_exporting()) and current_backend() in ("auto", "torch")
+        return transform_obstacle() is not None and current_backend() in ("auto", "torch")
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The combined class cannot be imported by name, so pickle and deepcopy rebuild it from its two halves.
@@ -92,7 +92,7 @@ def _guarded(mixin: Any, original: Any) -> Callable[..., Any]:
         return (original if self.steps_aside() else mixin).forward(self, *args, **kwargs)
 
     forward.__code__ = forward.__code__.replace()  # torch.compile counts its recompilations by code object
-    return functools.wraps(mixin.forward)(forward)
+    return functools.wraps(original.forward)(forward)  # export and Trainers read its signature
 
 
 def _new_patched(mixin: type[Patched], original: type[nn.Module]) -> Patched:

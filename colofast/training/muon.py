@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from colofast.devices import half_dtype
+
 MOMENTUM = 0.95
 _ROUNDS = 5
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # the published weights of s, s³ and s⁵, which lift small values fastest
@@ -16,8 +18,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """`matrix` with each singular value moved near 1, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix of the shorter side is the smaller
         return orthogonalised(matrix.mT).mT
-    # Most CPUs only emulate bf16 products, at a small fraction of fp32's speed.
-    dtype = torch.bfloat16 if matrix.is_cuda else torch.float32
+    # Most CPUs, and GPUs before sm_80, only emulate bf16 products, at a small fraction of fp32's speed.
+    dtype = torch.bfloat16 if half_dtype(matrix.device) == torch.bfloat16 else torch.float32
     x = (matrix / matrix.norm().clamp_min(1e-7)).to(dtype)
     linear, cubic, quintic = _QUINTIC
     for _ in range(_ROUNDS):

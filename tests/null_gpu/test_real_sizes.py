@@ -113,7 +113,7 @@ BESIDE_PLAIN = {
     **{case: partial(training, case) for case in ("train_colodiff", "train_depthpilot", "train_endogen")},
 }
 # Known to miss their bar on memory. On sm_75 the ops' references serve.
-OVER_THE_BAR = {case: [75] for case in ("depthpilot", "latte_backward", "svd_decode", "vae_decode", "kan_backward")}
+OVER_THE_BAR = {case: [75] for case in ("depthpilot", "latte_backward", "kan_backward")}
 
 
 def call_each(*cases):

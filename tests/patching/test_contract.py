@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from contextlib import ExitStack
 from unittest import mock
 
@@ -71,7 +72,7 @@ def svd_decoder():
 BUILDERS = {build.__name__: build for build in (vae, diffusers_latte, svd_unet, svd_decoder)} | dict(
     subjects.families()
 )
-LARGE = ("svd_unet", "svd_decoder")  # tracing these takes a quarter of a minute
+TRACED_IN_CI = ("latte_img", "kan", "gpt")  # each of the others takes ten seconds or more
 
 
 @functools.cache
@@ -240,7 +241,9 @@ def cases():
     for family in BUILDERS:
         for part in PARTS:
             is_traced = part in ("compiled", "exported")
-            yield pytest.param(family, part, "auto", marks=[pytest.mark.slow] * (is_traced and family in LARGE))
+            yield pytest.param(
+                family, part, "auto", marks=[pytest.mark.slow] * (is_traced and family not in TRACED_IN_CI)
+            )
             yield pytest.param(family, part, "torch", marks=[pytest.mark.slow] * (part != "gradients"))
             yield pytest.param(family, part, "interpreted", marks=pytest.mark.slow)
 
@@ -262,6 +265,13 @@ def test_the_patched_model_does_what_the_plain_one_does(family, part, backend, m
         found = PARTS[part](patched, inputs)
     for ours, theirs in zip(found, expected, strict=True):
         assert checks.relative_error(ours, theirs) < (5e-2 if part in IN_HALF else 1e-3)
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_every_forward_keeps_its_signature(family):
+    plain, patched, _ = pair(family)
+    for ours, theirs in zip(patched.modules(), plain.modules(), strict=True):
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
 
 
 def ops_called(model, inputs):

@@ -9,14 +9,12 @@ from torch import Tensor, nn
 
 from colofast.patching.autoencoder.pending import (
     Pending,
-    add_shortcut,
+    run_attention_block,
     run_conv,
     run_head,
-    run_norm,
     run_residual_block,
     run_upsampling_conv,
 )
-from colofast.patching.autoencoder.rewrites import wide_attention
 from colofast.specs.tokenizer import VQTokenizerConfig
 
 
@@ -47,9 +45,7 @@ class AttentionBlock(nn.Module):
         self.q, self.k, self.v, self.proj_out = (nn.Conv2d(width, width, 1) for _ in range(4))
 
     def forward(self, h: Pending) -> Pending:
-        skip, x = run_norm(self.norm, h)
-        q, k, v = (conv(x).flatten(2).mT[:, None] for conv in (self.q, self.k, self.v))  # (N, 1 head, H * W, C)
-        return add_shortcut(self.proj_out, wide_attention(q, k, v)[:, 0].mT.unflatten(2, x.shape[2:]), None, skip)
+        return run_attention_block(self, h)
 
 
 class Downsample(nn.Module):

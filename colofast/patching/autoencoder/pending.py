@@ -132,6 +132,15 @@ def run_residual_block(
     return add_shortcut(conv2, x if dropout is None else call_layer(dropout, Pending(x)).x, shortcut, skip, derive)
 
 
+def run_attention_block(block: Any, h: Pending) -> Pending:
+    """One head over all pixels, between the block's `norm`, `q`, `k`, `v` and `proj_out`, plus the input."""
+    skip, x = run_norm(block.norm, h)
+    # (N, 1 head, H * W, C)
+    q, k, v = (run_conv(conv, x).total().flatten(2).mT[:, None] for conv in (block.q, block.k, block.v))
+    mixed = rewrites.wide_attention(q, k, v)[:, 0].mT.unflatten(2, x.shape[2:])
+    return add_shortcut(block.proj_out, mixed, None, skip)
+
+
 def add_shortcut(conv: Any, x: Tensor, shortcut: Any, skip: Pending, derive: Derive = afresh) -> Pending:
     """The end of a residual block: `conv(x) + shortcut(skip)`, where no shortcut is the identity."""
     h = run_conv(conv, x, derive)

@@ -14,16 +14,14 @@ from torch import Tensor, nn
 from colofast.nn.guards import is_observed
 from colofast.patching.autoencoder.pending import (
     Pending,
-    add_shortcut,
     is_conv,
+    run_attention_block,
     run_conv,
     run_halving_conv,
     run_head,
-    run_norm,
     run_residual_block,
     run_upsampling_conv,
 )
-from colofast.patching.autoencoder.rewrites import wide_attention
 from colofast.patching.latte.blocks import is_idle
 from colofast.patching.recognise import Miniature, Stub, argument_names, decide, has
 from colofast.patching.swap import Decision, Leave, Patched, original_class
@@ -102,14 +100,6 @@ class FusedDecoder(Patched):
         if z.dim() != 4:
             return super().forward(z)
         return _run(self, [*self.mid, *_levels(self, self.num_res_blocks + 1, "upsample")], z)
-
-
-def run_attention_block(block: Any, h: Pending) -> Pending:
-    """One head over all pixels, between the block's `norm`, `q`, `k`, `v` and `proj_out`, plus the input."""
-    skip, x = run_norm(block.norm, h)
-    # (N, 1 head, H * W, C)
-    q, k, v = (run_conv(conv, x).total().flatten(2).mT[:, None] for conv in (block.q, block.k, block.v))
-    return add_shortcut(block.proj_out, wide_attention(q, k, v)[:, 0].mT.unflatten(2, x.shape[2:]), None, skip)
 
 
 def _levels(coder: Any, blocks: int, resize: str) -> Iterator[nn.Module]:

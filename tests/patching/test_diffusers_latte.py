@@ -83,10 +83,12 @@ def test_a_custom_processor_is_called_on_the_layout_it_expects(name, patch_first
     twin = plain.patched() if patch_first else plain.copy()
     for subject in (plain, twin):
         subject.model.get_submodule(name).set_processor(Smoothing())
-    report = colofast.patch(twin.model)
-    assert patch_first or "Smoothing" in reasons(report)[name]
+    colofast.patch(twin.model)
     assert_same(twin, plain)
     assert bool(temporal) == (not name.startswith("temporal"))
+    twin.model.get_submodule(name).set_processor(processors.AttnProcessor2_0())
+    twin()
+    assert temporal
 
 
 def add_lora(model):

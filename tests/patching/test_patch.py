@@ -246,7 +246,7 @@ def test_accelerates_hooks_follow_the_swap(patch_first):
     twin = plain.patched() if patch_first else plain.copy()
     hooks.add_hook_to_module(twin.model[0], hooks.ModelHook())
     colofast.patch(twin.model)
-    assert twin.model[0]._old_forward.__module__.startswith("colofast")
+    assert twin.model[0]._old_forward.__func__ is type(twin.model[0]).forward is not type(plain.model[0]).forward
     assert_same(twin, plain)
     colofast.unpatch(twin.model)
     assert torch.equal(twin(), plain())

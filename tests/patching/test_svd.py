@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import colofast
 from bench.rivals.svd import random_unet
 from colofast.patching.svd.unet import ClipCache, block_widths, run_unet
-from colofast.sampling import GraphCache
+from colofast.sampling import TRACEABLE_PACKAGES, GraphCache
 from tests import checks
 from tests.patching.subjects import Subject, assert_same, calls, reasons, shallow_svd, svd
 from tests.patching.test_autoencoder import CountOps
@@ -304,8 +304,6 @@ def test_the_callback_acts_like_a_hook_on_each_block(is_patched):
 
 
 class CachedStep(nn.Module):
-    __module__ = "colofast.tests"  # GraphCache captures only layers that it can reason about
-
     def __init__(self, unet, cache):
         super().__init__()
         self.unet, self.cache = unet, cache
@@ -316,7 +314,8 @@ class CachedStep(nn.Module):
 
 @pytest.mark.parametrize("tokens", [1, 2])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_graph_follows_a_refreshed_cache(graph_device, tokens, layout):
+def test_a_graph_follows_a_refreshed_cache(graph_device, tokens, layout, monkeypatch):
+    monkeypatch.setattr("colofast.sampling.graphs.TRACEABLE_PACKAGES", (*TRACEABLE_PACKAGES, __name__))
     plain = svd(size=(4, 4), tokens=tokens).to(graph_device)
     patched, graphs = plain.patched(), GraphCache()
     nn.utils.convert_conv2d_weight_memory_format(patched.model, layout)

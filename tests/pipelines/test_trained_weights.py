@@ -1,6 +1,6 @@
 """What only trained weights can show, on the demo's.
 
-`pytest -m slow -s` on this file runs the full lengths and prints the figures that the docs publish. Each bar is near
+`pytest -m slow -s` on this file runs the full lengths and prints the figures of docs/benchmarks.md. Each bar is near
 its figure, which the comment beside it gives.
 """
 
@@ -121,5 +121,5 @@ def test_fp8_against_half_precision(fp8_device, clips, least_db):
 
     half = sample(torch.float16)
     fp8, fp32 = error("fp8", sample(torch.float16, fp8=True)), error("fp32", sample(torch.float32))
-    assert least_db < fp8 < fp32  # 44.0, and 48.5 for the one clip
+    assert least_db < fp8 < fp32  # 43.8, and 48.5 for the one clip
     assert fp32 > 63  # 64.8

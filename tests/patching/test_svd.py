@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import colofast
 from bench.rivals.svd import random_unet
 from colofast.patching.svd.unet import ClipCache, block_widths, run_unet
-from colofast.sampling import TRACEABLE_PACKAGES, GraphCache
+from colofast.sampling.graphs import TRACEABLE_PACKAGES, GraphCache
 from tests import checks
 from tests.patching.subjects import Subject, assert_same, calls, reasons, shallow_svd, svd
 from tests.patching.test_autoencoder import CountOps

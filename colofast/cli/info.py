@@ -54,6 +54,21 @@ def _devices() -> dict[str, str]:
     return devices
 
 
+def _launch_failure() -> str | None:
+    """Only a launch shows that Triton has what it builds with, such as a C compiler and Python's headers."""
+    import torch
+
+    from colofast import backend, ops
+
+    x = torch.zeros(1, 64, dtype=torch.float16, device="cuda")
+    try:
+        with backend("triton"):
+            ops.rms_norm(x, x[0])
+    except Exception as error:  # compilers and drivers raise anything
+        return f"a kernel cannot run here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return None
+
+
 def _back_ends() -> dict[str, str]:
     import torch
 
@@ -64,7 +79,7 @@ def _back_ends() -> dict[str, str]:
     probe = torch.empty(0, 64, dtype=torch.float16, device=default_device())
     obstacles = {
         "torch": None,
-        "triton": triton_obstacle(probe),
+        "triton": triton_obstacle(probe) or (_launch_failure() if probe.is_cuda else None),
         "native": native.MISSING,
         **{name: attention_libraries.obstacle(name, probe) for name in attention_libraries.LIBRARIES},
     }

@@ -5,6 +5,7 @@ out as a flat function in which a view is only an offset from a pointer. Its tex
 """
 
 import inspect
+import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -107,7 +108,11 @@ class _Tape(TorchDispatchMode):
         parameters = inspect.signature(kernel.fn).parameters.values()
         arguments = "".join(f"{self.text(given.get(each.name, each.default), self.pointer)}, " for each in parameters)
         self.stream = device.index
-        self.add(f"{self.constant(compiled[(*grid, 1, 1)[:3]])}({arguments}stream=stream)")
+        run, function, metadata = map(self.constant, (compiled.run, compiled.function, compiled.packed_metadata))
+        self.constant(compiled)  # its code stays loaded for as long as it lives
+        # As Triton's own launch, less the description and the two hooks that it makes for a profiler.
+        blocks = ", ".join(map(str, (*grid, 1, 1)[:3]))
+        self.add(f"{run}({blocks}, stream, {function}, {metadata}, None, None, None, {arguments})")
 
     def on_native(self, call: Callable[..., None], kernel: str, values: Sequence[Any]) -> None:
         self.add(f"{self.constant(call)}({self.constant(kernel)}, {self.text(list(values), self.strided_pointer)})")
@@ -178,6 +183,12 @@ def _unpacking(value: Any, tape: _Tape) -> str:
     return origin.name if isinstance(value, Tensor) and (origin := tape.origin(value)) else "_"
 
 
+def _is_profiled() -> bool:
+    """Whether a tool such as Proton has hooked Triton's launches."""
+    hook = sys.modules["triton"].knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
 def _written_out(
     tape: _Tape, unpacking: str, inputs: list[_Origin], result: Any, work: Callable[..., Any], device: torch.device
 ) -> Callable[..., Any]:
@@ -201,9 +212,11 @@ def _written_out(
     lines += [f"{each.name}_at = {each.name}.data_ptr()" for each in inputs if each.name in tape.pointers]
     if tape.stream is not None:
         moved = [f"{x.name}_at % {_ALIGNMENT} != {x.address % _ALIGNMENT}" for x in inputs if x.name in tape.pointers]
-        lines.append(f"if {' or '.join([f'current_gpu() != {tape.stream}', *moved])}: return work(*arguments)")
+        changes = [f"current_gpu() != {tape.stream}", "is_profiled()", *moved]
+        lines.append(f"if {' or '.join(changes)}: return work(*arguments)")
         lines.append(f"stream = current_stream({tape.stream})")
         tape.constants |= {
+            "is_profiled": _is_profiled,
             "current_gpu": torch._C._cuda_getDevice,
             "current_stream": torch._C._cuda_getCurrentRawStream,
         }

@@ -55,6 +55,22 @@ def test_a_replay_launches_what_the_first_call_did(name):
     assert was_replayed or name not in IN_CI
 
 
+def launches_seen_by_a_profiler():
+    from triton import knobs
+
+    case, seen = CASES["residual_add"], []
+    inputs = [x.detach() for x in case.draw("cuda", torch.float16)]
+    for count in range(4):
+        if count == 3:
+            knobs.runtime.launch_enter_hook.add(seen.append)
+        case.call(*inputs)
+    return len(seen)
+
+
+def test_tritons_hooks_see_a_call_that_would_have_been_replayed():
+    assert run(launches_seen_by_a_profiler).result == 1
+
+
 def without_a_compiler(cache):
     os.environ.update(CC="/no/such/compiler", TRITON_CACHE_DIR=cache, XDG_CACHE_HOME=cache)
     case = CASES["modulated_norm"]

@@ -69,7 +69,7 @@ def tune(
         tuner.run([case for case in cases if not op or case.op in op], show)
     finally:  # also after Ctrl-C
         print(report.markdown(tuner, subject))
-    if tuner.cache.is_saving:
+    if tuner.cache.is_saving and tuner.cache.path.exists():
         say(f"The results are in {tuner.cache.path}; delete that file to go back to the defaults")
     if shipped and not saving.is_rehearsal():
         saving.ship(where)

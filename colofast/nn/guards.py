@@ -35,6 +35,8 @@ def has_own(cls: type, name: str, method: Any) -> bool:
 def is_stock(module: Any, name: str) -> bool:
     """Whether no one has replaced a method, on the instance or on its class."""
     cls = type(module)
+    if torch.compiler.is_compiling():
+        getattr(module, name)  # Dynamo guards against an instance's own method only where it has seen one looked up
     # Removing a wrapper, as accelerate and diffusers do, leaves the class's own method on the instance.
     if name in module.__dict__ and module.__dict__[name] != getattr(cls, name).__get__(module):
         return False
@@ -42,10 +44,11 @@ def is_stock(module: Any, name: str) -> bool:
     return has_own(cls, name, getattr(cls, name))
 
 
-def is_observed(module: nn.Module) -> bool:
+def is_observed(module: Any) -> bool:
     """Whether a hook, a wrapper or an override would notice if `module` were skipped, or called on another layout."""
     return bool(
-        module._forward_hooks
+        not isinstance(module, nn.Module)  # a function in a layer's place
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -70,6 +73,10 @@ def is_plain_linear(layer: Any) -> bool:
     return (
         is_plain(layer, nn.Linear) and own.get("bias") is not None and type(own.get("weight")) in (nn.Parameter, Tensor)
     )
+
+
+def is_plain_group_norm(layer: Any) -> bool:
+    return is_plain(layer, nn.GroupNorm) and layer.weight is not None and layer.bias is not None
 
 
 def run_linear(layer: Any, x: Tensor) -> Tensor:

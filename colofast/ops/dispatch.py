@@ -22,7 +22,7 @@ from colofast.ops.backend import (
     transform_obstacle,
     triton_obstacle,
 )
-from colofast.ops.plans import Plans, Work, signature
+from colofast.ops.plans import Plans, Work, giving_no_views, signature
 from colofast.ops.plans import forget_plans as forget_plans
 
 Trial = Callable[..., Any]
@@ -91,7 +91,9 @@ class Op:
             return work(*arguments)
         backend, work = self._choose(arguments)
         if key and backend != _UNCHECKED:
-            self.plans.keep(key, work, replays=backend != "torch" and not is_training(*_tensors(arguments)))
+            replays = backend != "torch" and not is_training(*_tensors(arguments))
+            work = giving_no_views(work) if replays else work
+            self.plans.keep(key, work, replays)
         return work(*arguments)
 
     def _choose(self, arguments: Sequence[Any]) -> tuple[str, Work]:

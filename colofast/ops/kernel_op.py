@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colofast.kernels.launch import recorder
 from colofast.ops.backend import PLAIN_TENSORS, is_transformed
-from colofast.ops.plans import Plans, is_intercepted, signature
+from colofast.ops.plans import Plans, giving_no_views, is_intercepted, signature
 
 
 class KernelOp:
@@ -18,7 +18,7 @@ class KernelOp:
     """
 
     def __init__(self, name: str, function: Callable[..., Any], mutates: Sequence[str]) -> None:
-        self._function, self._plans = function, Plans()
+        self._function, self._plans = giving_no_views(function), Plans()
         self._operator = torch.library.custom_op(f"colofast::{name}", function, mutates_args=mutates)
         self._differentiable: Callable[..., Any] = self._operator  # which refuses a backward pass that it lacks
         self.register_fake = self._operator.register_fake

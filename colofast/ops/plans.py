@@ -57,6 +57,18 @@ def _describe(values: Sequence[Any], parts: list[Any]) -> bool:
     return True
 
 
+def giving_no_views(work: Work) -> Work:
+    """`work`, which needs no gradient. Autograd would refuse to let a caller change a view that it made in place."""
+
+    def unviewed(y: Any, arguments: Sequence[Any]) -> Any:
+        if type(y) in (list, tuple):
+            return type(y)(unviewed(each, arguments) for each in y)
+        is_view = isinstance(y, torch.Tensor) and y._is_view() and all(y is not x for x in arguments)
+        return y.detach() if is_view else y
+
+    return lambda *arguments: unviewed(work(*arguments), arguments)
+
+
 class Plans(dict[Any, Work]):
     def __init__(self) -> None:
         _all_plans.append(self)

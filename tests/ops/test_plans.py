@@ -113,3 +113,15 @@ def test_plans_are_made_once_and_their_number_is_bounded(monkeypatch):
     op = dispatch.Op("sum", "", lambda x: (made.append(len(x)), dispatch.Ways(torch.sum))[1], None)
     assert [op(torch.ones(n)).item() for n in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
     assert made == [1, 2, 3, 1]
+
+
+def test_a_result_may_be_changed_in_place_on_every_call():
+    x, table = torch.randn(5, 7, 24, requires_grad=True), torch.randn(24)
+    with colofast.backend("native"):
+        for _ in range(4):
+            residual, out = ops.modulated_norm(x, table, table, x, table)
+            residual += out
+            with torch.no_grad():
+                constant = ops.kan_linear(x, torch.randn(24, 24), torch.randn(24, 24, 8))
+            constant += x
+            assert residual.requires_grad and constant.requires_grad

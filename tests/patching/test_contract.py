@@ -318,6 +318,47 @@ def test_methods_that_were_replaced_before_patching_are_run(family):
         assert checks.relative_error(run(patched, inputs), run(plain, inputs)) < 1e-3
 
 
+def function_for_a_layer(layer):
+    for name in ("nonlinearity", "base_activation"):
+        if layer._modules.pop(name, None) is not None:
+            setattr(layer, name, torch.tanh)
+
+
+def norm_without_a_bias(layer):
+    if type(layer) is nn.GroupNorm:
+        layer.bias = None
+
+
+def activation_in_place(layer):
+    if type(layer) is nn.SiLU:
+        layer.inplace = True
+
+
+def only_cross_attention(layer):
+    if getattr(layer, "attn2", None) is not None and getattr(layer, "norm_type", None) == "ada_norm_single":
+        layer.only_cross_attention = True
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("edit", [function_for_a_layer, norm_without_a_bias, activation_in_place, only_cross_attention])
+@pytest.mark.parametrize("family", BUILDERS)
+def test_a_layer_that_is_edited_after_patching_is_obeyed(family, edit):
+    plain, patched, inputs = pair(family)
+    found, expected = (run(model.apply(edit), copy.deepcopy(inputs)) for model in (patched, plain))
+    assert checks.relative_error(found, expected) < 1e-3
+
+
+@torch.no_grad()
+def test_a_forward_that_is_replaced_after_compiling_is_run():
+    plain, patched, inputs = pair("kan")
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="eager")
+    compiled(*inputs)
+    for model in plain, patched:
+        model[0].base_activation.forward = torch.tanh
+    assert checks.relative_error(compiled(*inputs), plain(*inputs)) < 1e-3
+
+
 def hook_every_layer(model):
     def change(module, arguments, result):
         return 0.9 * result if isinstance(result, torch.Tensor) else None

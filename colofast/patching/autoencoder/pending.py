@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from colofast import ops
-from colofast.nn.guards import any_observed, is_plain, is_stock
+from colofast.nn.guards import any_observed, is_plain, is_plain_group_norm, is_stock
 from colofast.ops import native
 from colofast.ops.backend import compute_dtype
 from colofast.ops.fused_conv import Norm
@@ -49,7 +49,7 @@ class Pending:
 def run_norm(norm: Any, h: Pending, activation: nn.Module | None = None) -> tuple[Pending, Tensor]:
     """`h` with its residual added in, and `activation(norm(h))`."""
     silu = False
-    if is_plain(norm, nn.GroupNorm) and norm.affine:
+    if is_plain_group_norm(norm):
         silu = is_plain(activation, nn.SiLU)
         arguments = h.x, norm.num_groups, norm.weight, norm.bias, norm.eps
         if h.residual is None:
@@ -160,7 +160,7 @@ def is_native(conv: Any, x: Tensor) -> bool:
 
 def fused_norm(norm: Any, activation: nn.Module, conv: Any, x: Tensor) -> Norm | None:
     """`norm` as `ops.fused_conv` takes it, if the C++ kernel can do it, the activation and the convolution."""
-    if is_native(conv, x) and is_plain(norm, nn.GroupNorm) and norm.affine and is_plain(activation, nn.SiLU):
+    if is_native(conv, x) and is_plain_group_norm(norm) and is_plain(activation, nn.SiLU):
         return norm.num_groups, norm.weight, norm.bias, norm.eps
     return None
 

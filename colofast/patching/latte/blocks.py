@@ -58,6 +58,8 @@ def ignores_layout(module: nn.Module, per_token: tuple[type, ...] = ()) -> bool:
         return not any(is_observed(part) or is_dropping(part) for part in parts)
     if is_observed(module) or is_dropping(module) or not isinstance(module, _PER_TOKEN + per_token):
         return False
+    if type(module) is nn.SiLU and module.inplace:  # it overwrites a condition that other blocks share
+        return False
     return all(ignores_layout(child, per_token) for child in module._modules.values() if child is not None)
 
 

@@ -81,7 +81,7 @@ class FusedBlock(TakesFrames):
     _chunk_size: int | None
 
     def _is_fused(self) -> bool:
-        return self._chunk_size is None and video_blocks.has_bare_norms(self)
+        return self._chunk_size is None and _is_usual_block(self) and video_blocks.has_bare_norms(self)
 
     def takes_frames(self) -> bool:
         attentions = all(attn is None or takes_frames(attn) for attn in (self.attn1, self.attn2))
@@ -184,8 +184,12 @@ def _feed_forward_objection(ff: Any) -> str | None:
     return None if type(act) is GELU and act.approximate == "tanh" else "its activation is not a tanh GELU"
 
 
+def _is_usual_block(block: Any) -> bool:
+    return block.norm_type == "ada_norm_single" and block.pos_embed is None and not block.only_cross_attention
+
+
 def _block_objection(block: Any) -> str | None:
-    if block.norm_type != "ada_norm_single" or block.pos_embed is not None or block.only_cross_attention:
+    if not _is_usual_block(block):
         return "it is not a plain 'ada_norm_single' block"
     return None if all(map(video_blocks.is_bare_norm, (block.norm1, block.norm2))) else video_blocks.AFFINE_NORMS
 

@@ -94,7 +94,9 @@ def _unusual(part: Any) -> str | None:
     if kind is Attention:
         reason = attention_objection(part)
         return reason and f"its attention is unusual: {reason}"
-    if kind is ResnetBlock2D:
+    if kind in (ResnetBlock2D, TemporalResnetBlock) and "nonlinearity" not in part._modules:
+        usual = False
+    elif kind is ResnetBlock2D:
         usual = part.time_embedding_norm == "default" and part.output_scale_factor == 1
         usual = usual and not (part.up or part.down or part.skip_time_act)
     elif kind is TemporalResnetBlock:
@@ -103,7 +105,7 @@ def _unusual(part: Any) -> str | None:
         usual = part.norm_type == "layer_norm" and part.pos_embed is None and not part.only_cross_attention
     elif kind is TemporalBasicTransformerBlock:
         usual = part.is_res
-    elif kind is nn.LayerNorm:
+    elif kind in (nn.LayerNorm, nn.GroupNorm):
         usual = part.bias is not None
     elif kind in _HELPERS:
         usual = is_stock(part, _HELPERS[kind])

@@ -36,6 +36,7 @@ def convert(
     from colofast.files import check_free
     from colofast.models.pretrained import recorded_name
     from colofast.outputs import check_writable
+    from colofast.pipelines.loading import check_local_parts
     from colofast.store import SavedModel, load_model, trace_lineage
     from colofast.store.sharing import share_model
 
@@ -65,8 +66,7 @@ def convert(
         model.config = _renamed(model.config, class_names, source)
     if size or frames:
         model = model.resized(model.config.sized(frames, height, width))
-    if any(part.model and part.name in given for part in spec.parts):
-        spec.get("pipeline").from_saved(saved)  # which refuses a tokenizer that does not fit
+    check_local_parts(saved)
     share_model(
         output, SavedModel(model.to(shared.parse_precision(precision)), saved.parts, fps or saved.fps), overwrite
     )

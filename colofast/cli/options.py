@@ -99,7 +99,7 @@ def taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def load_pipeline(model: str, device: str | None, precision: Precision | None, fp8: bool, **parts: str) -> "Pipeline":
+def load_pipeline(model: str, device: str | None, precision: Precision | None, fp8: bool, **parts: Any) -> "Pipeline":
     from colofast.pipelines import load
 
     return load(model, parse_device(device), parse_precision(precision), fp8=fp8, **parts)

@@ -65,7 +65,10 @@ def _copy_part(spec: ModelSpec, key: str, source: Path, target: Path) -> None:
 
 def _copy_files(paths: Iterable[Path], source: Path, target: Path) -> None:
     """Another library's model, without the notes that it keeps of where it came from."""
-    for path in (path for path in paths if _PART_FILE.fullmatch(path.name)):
+    files = [path for path in paths if _PART_FILE.fullmatch(path.name)]
+    if not any(path.suffix == ".safetensors" for path in files):
+        raise ValueError(f"{source} holds no weights to copy; name a model's folder, with its .safetensors files")
+    for path in files:
         (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".json":
             copy.write_text(json.dumps(_without_origins(json.loads(path.read_bytes())), indent=2) + "\n")

@@ -120,3 +120,9 @@ def test_unusual_width_needs_the_number_of_heads(tmp_path):
     torch.save(released_weights(), tmp_path / "a.pt")
     with pytest.raises(ValueError, match="give num_heads"):
         ColoDiff.from_checkpoint(tmp_path / "a.pt")
+
+
+def test_load_takes_the_number_of_heads(tmp_path):
+    torch.save(released_weights(), tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="channels"):  # it is past the import, and at the VAE
+        colofast.load(tmp_path / "a.pt", num_heads=2, vae="none")

@@ -1,5 +1,6 @@
 """The reader and the writer. What differs between models is in their specs."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -75,7 +76,7 @@ def save_model(
     overwrite: bool = False,
     *,
     adapter: bool = False,
-    **parts: str | None,
+    **parts: str | Path | None,
 ) -> None:
     """Writes a folder that `load_model` and `colofast.load` open, with the weights in their present dtype.
 
@@ -85,15 +86,23 @@ def save_model(
         fps: The rate at which its frames play.
         overwrite: Whether a model that is there may be replaced.
         adapter: Whether to leave out the weights of the model's base, and record where they are.
-        **parts: The folder or Hub id of each frozen part. They are recorded, not copied.
+        **parts: The folder or Hub id of each frozen part. A folder is recorded by its whole path, not copied.
+
+    Example:
+        >>> model, parts, fps = load_model("demo")
+        >>> save_model("copy", model, fps, **parts)
+        >>> load_model("copy").parts
+        {'vae': 'none'}
     """
     spec, weights = spec_of(model), model.state_dict()
+    names = _recorded_parts(spec, parts)
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number, not {fps}")
     with torch.device("meta"):
         if foreign := sorted(weights.keys() ^ spec.get("model")(model.config).state_dict().keys()):
             raise ValueError(f"the model would not load again because of {foreign[0]}; merge or remove adapters first")
     fields: dict[str, Any] = {"model_class": spec.name, "model": asdict(model.config)}
     if spec.pipeline:
-        names = {part.name: parts.get(part.name, part.default) for part in spec.parts}
         fields = {"pipeline_class": f"{spec.name}Pipeline", **fields, **names, "fps": fps}
     if adapter:
         fields["base"], weights = _as_adapter(folder, model)
@@ -112,6 +121,24 @@ def open_base(name: str | Path, spec: ModelSpec) -> SavedModel:
         raise ValueError(f"{name} is an adapter, and a base is a whole model; to train it further, use --init")
     saved.model.base = Base(recorded_name(Path(name).expanduser()), saved.model.unet_digest())
     return saved
+
+
+def _recorded_parts(spec: ModelSpec, parts: Mapping[str, str | Path | None]) -> dict[str, str | None]:
+    """None is assumed: the weights do not show which VAE or tokenizer they were trained with."""
+    if unknown := sorted(parts.keys() - spec.default_parts.keys()):
+        raise ValueError(f"{spec.name} takes {' or '.join(spec.default_parts) or 'no frozen part'}, not {unknown[0]}")
+    names: dict[str, str | None] = {}
+    for part in spec.parts:
+        name = parts.get(part.name)
+        if part.default and not (name or parts.get(spec.base_part or "")):
+            raise ValueError(
+                f"name the model's {part.title} with {part.name}=, such as {part.default!r}, "
+                "or pass the parts that load_model returned"
+            )
+        if name and name not in ("none", folders.inside(part.name)):
+            name = recorded_name(name.expanduser().absolute() if isinstance(name, Path) else name)
+        names[part.name] = str(name) if name else None
+    return names
 
 
 def _read(folder: Path) -> SavedModel:

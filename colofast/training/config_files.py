@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from colofast.options import Recipe, options_of
+from colofast.options import Option, Recipe, options_of
 from colofast.specs import ModelSpec
 from colofast.training.runs.folder import RunFolder
 
@@ -22,8 +22,8 @@ _AS_BEFORE: dict[str, Any] = {"clean": False, "layout": "plain", "screen": "none
 def recipe_for(spec: ModelSpec, run: RunFolder, options: Mapping[str, Any], config: str | Path | None) -> Recipe:
     """The options over a config file's, over the defaults or, for a resumed run, over those that it recorded."""
     declared, recorded = options_of(spec.options), run.resumed.state.recipe if run.resumed else {}
-    if unknown := sorted(options.keys() - (declared.keys() - {"reads_as_before"})):
-        raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(declared)}")
+    if unknown := sorted(options.keys() - _settable(spec).keys()):
+        raise ValueError(f"unknown option {unknown[0]!r}; use {', '.join(_settable(spec))}")
     if recorded.keys() - declared.keys():
         raise ValueError(f"{run.path} is a run of another kind of model; resume it with that model's command")
     recorded = asdict(spec.options(**_AS_BEFORE | recorded)) if recorded else {}  # newer options had their defaults
@@ -52,11 +52,11 @@ def shipped_configs() -> list[str]:
 def read_config(name: str | Path, spec: ModelSpec) -> dict[str, Any]:
     """The options in a shipped config or a file, each checked against its declared type."""
     path = _find(str(name), Path())
-    options, declared = _read(path, ()), options_of(spec.options)
+    options, declared = _read(path, ()), _settable(spec)
     if (meant_for := options.pop("model", spec.command)) != spec.command:
         raise ValueError(f"the config {name} is for `colofast train {meant_for}`, not {spec.command}")
     for key, value in options.items():
-        if key not in declared or key == "reads_as_before":
+        if key not in declared:
             raise ValueError(f"{path} has the unknown option {key!r}; use {', '.join(declared)}")
         kinds = (
             [str] if declared[key].choices else [kind for kind in declared[key].kinds if kind in _TOML_TYPES] or [str]
@@ -72,6 +72,10 @@ def under(options: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, An
     alternatives |= {"epochs": ("steps",), "steps": ("epochs",)}
     kept = {key: value for key, value in config.items() if not options.keys() & alternatives.get(key, ())}
     return kept | dict(options)
+
+
+def _settable(spec: ModelSpec) -> dict[str, Option]:
+    return {name: option for name, option in options_of(spec.options).items() if name != "reads_as_before"}
 
 
 def _find(name: str, beside: Path) -> Path:

@@ -105,6 +105,8 @@ class Session:
         """The checkpoint to resume, or else the model of `init`. `parts` are as for `load_model`."""
         source, importer = self.resumed or self.recipe.init, None if self.resumed else self.spec.importer
         importing = {name: getattr(self.recipe, name) for name in importer.options} if importer else {}
+        if not source and (unused := [name for name, value in importing.items() if value is not None]):
+            raise ValueError(f"{as_flag(unused[0])} describes the file of --init; give that too, or leave it out")
         return load_model(source, self.spec.name, importing=importing, **parts) if source else None
 
     def first_config(self, start: SavedModel | None, **for_preset: Any) -> Any:
@@ -112,12 +114,15 @@ class Session:
         config = self.spec.config
         return start.model.config if start else config.preset(self.recipe.preset or config.DEFAULT_PRESET, **for_preset)
 
-    def keep(self, option: str, source: str) -> str:
-        """The name under which a frozen model that colofast trained will go on having its present weights."""
+    def keep(self, option: str, source: str, check: Callable[[str], object]) -> str:
+        """The name under which a frozen model that colofast trained will go on having its present weights.
+
+        `check` takes `source`, and raises if the model will not do.
+        """
         if Path(source).expanduser().resolve() == self.run.path.resolve():
             raise ValueError(f"{source} holds the {option}, which the model will need; train into another folder")
         with self.accelerator.main_process_first():
-            return keep_model(source)
+            return keep_model(source, check)
 
     def require_same(self, option: str, digest: str, description: str) -> None:
         """Records a frozen part, such as ("vae", its digest, "the VAE x"), and refuses to resume with another."""

@@ -152,7 +152,9 @@ def _stage(session: Session) -> str:
 def _starting_point(session: Session, stage: str) -> SavedModel | None:
     recipe = session.recipe
     # Only an adapter goes on needing its base.
-    base = recipe.base and (session.keep("base", recipe.base) if stage == "2" else recipe.base)
+    base = recipe.base and (
+        session.keep("base", recipe.base, partial(open_base, spec=SPEC)) if stage == "2" else recipe.base
+    )
     return session.start(base=base) or (open_base(base, SPEC) if base else None)
 
 

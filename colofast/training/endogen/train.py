@@ -85,7 +85,7 @@ def train_endogen(data: str | Path, output: str | Path, **options: Any) -> RunSt
     recipe, start = session.recipe, session.start()
     base, source = session.first_config(start), session.resumed or recipe.init
     name = recipe.tokenizer or str((start.parts if start else SPEC.default_parts)["tokenizer"])
-    name = recorded_name(session.keep("tokenizer", name))
+    name = recorded_name(session.keep("tokenizer", name, load_tokenizer))
     tokenizer = load_tokenizer(name)
     if start:
         check_tokenizer(base, tokenizer, name)

@@ -41,15 +41,17 @@ _LEFT_BY_A_KILL = ("checkpoints/.partial-*/step-*", ".partial-*/checkpoints*", "
 KEPT_FOLDER = "kept"
 
 
-def keep_model(source: str) -> str:
+def keep_model(source: str, check: Callable[[str], object]) -> str:
     """The name to record for `source`: for a run or one of its checkpoints, a lasting copy under `RUN/kept`.
 
     Resuming a run replaces its model and deletes its checkpoints. Anything else is recorded as it is.
+    `check` raises for a model that will not do, before it is copied.
     """
     folder = Path(source).expanduser().resolve()
     run = folder.parents[1] if folder.parent.name == "checkpoints" else folder
     if not ((run / "checkpoints").is_dir() and (folder / WEIGHTS_FILE).is_file() and os.access(run, os.W_OK)):
         return source
+    check(source)
     with (folder / WEIGHTS_FILE).open("rb") as weights:
         kept = run / KEPT_FOLDER / hashlib.file_digest(weights, "sha256").hexdigest()[:12]
     if not kept.exists():

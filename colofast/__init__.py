@@ -1,6 +1,7 @@
 """Fused kernels and fast modules for endoscopy video generation."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def __getattr__(name: str) -> Any:
     # Names resolve on first use, so that `colofast --help` does not wait for torch.
     if name in _HOME:
         return getattr(import_module(f"colofast.{_HOME[name]}"), name)
-    if name in __all__:
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"colofast.{name}"):
         return import_module(f"colofast.{name}")
     raise AttributeError(f"module 'colofast' has no attribute {name!r}")
 

@@ -21,7 +21,7 @@ def build_app() -> typer.Typer:
     """The commands, for the models that are registered now."""
     training = typer.Typer(help="Train a model on a folder of clips.", no_args_is_help=True, rich_markup_mode=None)
     for spec in SPECS.values():
-        training.command(spec.command, help=spec.summary)(train.train_command(spec))
+        training.command(spec.command, help=spec.summary, short_help=spec.summary)(train.train_command(spec))
     app = typer.Typer(
         help="Train and run fast generators of endoscopy video. For research, not for diagnosis.",
         add_completion=False,
@@ -41,7 +41,7 @@ def build_app() -> typer.Typer:
         with_options(tune.tune, part_options().values()),
         info.info,
     ):
-        app.command()(command)
+        app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)  # which is wrapped, not cut
     return app
 
 

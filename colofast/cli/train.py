@@ -13,12 +13,17 @@ from colofast.specs import ModelSpec
 
 logger = logging.getLogger(__name__)
 
+_CONFIGS = Path(__file__).parents[1] / "training" / "configs"  # importing that package would import torch
+
 
 def train_command(spec: ModelSpec) -> Command:
+    papers = sorted((path.stem for path in _CONFIGS.glob(f"{spec.command}*.toml")), key=len)
+    config_help = "A TOML file of options" + (f", or a paper's: {', '.join(papers)}." if papers else ".")
+
     def train(
         data: Annotated[Path, typer.Argument(help="Class folders of videos or frame folders, or a dataset.")],
         run: Annotated[Path, output("The run's folder.")],
-        config: Annotated[str | None, typer.Option(help="A TOML file of options, or a paper's: colodiff...")] = None,
+        config: Annotated[str | None, typer.Option(help=config_help)] = None,
         cache: Annotated[
             Path | None, typer.Option(help="For encoded clips. [default: ~/.cache/colofast/latents]")
         ] = None,

@@ -94,6 +94,8 @@ def evaluate(
     scores = score_clips(real_clips, synthetic_clips, backbones, seed=settings.seed, progress=progress)
     del backbones
     experiments = _run_downstream(downstream, copies, notes) if settings.downstream else []
+    if not (scores or settings.copy_check or settings.downstream):
+        notes.append("Nothing was measured: name a --frame-network, or add --copy-check or --downstream.")
 
     evaluation = Evaluation(real_clips, synthetic_clips, settings, scores, copies, experiments, notes)
     if output is not None:

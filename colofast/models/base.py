@@ -27,7 +27,8 @@ def read_checkpoint(path: str | Path) -> Any:
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds objects besides tensors, which could run code") from error
     except Exception as error:  # damage surfaces as anything from EOFError to KeyError
-        raise ValueError(f"{path} is damaged or not a checkpoint: {first_line(error)}") from error
+        reason = "torch cannot read it" if isinstance(error, LookupError | EOFError) else first_line(error)
+        raise ValueError(f"{path} is damaged or not a checkpoint: {reason}") from error
 
 
 def state_dict_in(content: Any, path: str | Path, preferred: Sequence[str] = ()) -> dict[str, Tensor]:

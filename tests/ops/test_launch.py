@@ -70,7 +70,7 @@ def test_sizes_round_as_tritons_do():
 def test_dependent_launch_is_taken_only_where_it_was_measured_to_win(monkeypatch, measured, may_overlap):
     from colofast.kernels import decode_launch
 
-    routes = {} if measured is None else {("dependent_launch", ""): measured}
-    monkeypatch.setattr(decode_launch, "route", lambda name, key, default, _: routes.get((name, key), default))
+    routes = {} if measured is None else {"dependent_launch": measured}
+    monkeypatch.setattr(decode_launch, "route", lambda name, key, default, _: routes.get(name, default))
     plan = decode_launch.choose_plan(torch.empty(1, 64), 256, may_overlap)
     assert plan.overlap == bool(measured and may_overlap)

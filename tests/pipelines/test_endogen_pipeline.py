@@ -71,7 +71,7 @@ def test_the_wrong_kind_of_folder_or_part_is_named(pipe, tmp_path):
         (lambda: colofast.load(model, tokenizer=tmp_path / "other"), "does not fit the model"),
         (lambda: colofast.load(model, tokenizer=model), "class EndoGen, and this needs VQTokenizer"),
         (lambda: colofast.load(model, vae="none"), "takes tokenizer, not vae"),
-        (lambda: colofast.load(tmp_path / "other"), "class VQTokenizer; this release runs"),
+        (lambda: colofast.load(tmp_path / "other"), "class VQTokenizer, which generates no video"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -114,7 +114,8 @@ def test_graphs_give_the_same_frames_and_follow_the_weights(graph_device):
 
 
 def tensor_bytes():
-    return sum(x.untyped_storage().nbytes() for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta)
+    tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and torch._C._has_storage(x) and not x.is_meta)
+    return sum(x.untyped_storage().nbytes() for x in tensors)
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])

@@ -62,7 +62,7 @@ def compile_library(folder: Path) -> None:
     headers = [installed("torch", "nvidia/cu13/include"), installed("triton", "triton/backends/nvidia/include")]
     flags = ["-std=c++20", "-O1", "-Wall", "-fPIC", "-shared", "-Wl,-soname,libcuda.so.1"]
     flags += [f"-isystem{path}" for path in headers]
-    inputs = [*SOURCES.glob("*.cpp"), "successes.o", "-ldl"]
+    inputs = [*map(str, SOURCES.glob("*.cpp")), "successes.o", "-ldl"]
     subprocess.run(["g++", *flags, *inputs, "-o", "libcuda.so.1"], cwd=folder, check=True)
 
 

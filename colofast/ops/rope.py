@@ -23,8 +23,9 @@ def rotate_pairs(x: Tensor, table: Tensor) -> Tensor:
 
 
 def rope_ref(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k = rotate_pairs(qkv[:, :, :2].flatten(2, 3), table).chunk(2, 2)
-    return q, k, qkv[:, :, 2]
+    both, v = qkv.split([2, 1], 2)  # the gradient of a slice would first be filled with zeros
+    q, k = rotate_pairs(both.flatten(2, 3), table).chunk(2, 2)
+    return q, k, v.squeeze(2)
 
 
 @kernel_op("rope")

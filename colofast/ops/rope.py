@@ -23,9 +23,8 @@ def rotate_pairs(x: Tensor, table: Tensor) -> Tensor:
 
 
 def rope_ref(qkv: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    both, v = qkv.split([2, 1], 2)  # the gradient of a slice would first be filled with zeros
-    q, k = rotate_pairs(both.flatten(2, 3), table).chunk(2, 2)
-    return q, k, v.squeeze(2)
+    q, k, v = qkv.unbind(2)  # turning Q and K in one call is slower in training
+    return rotate_pairs(q, table), rotate_pairs(k, table), v
 
 
 @kernel_op("rope")

@@ -59,13 +59,14 @@ def _launch_failure() -> str | None:
     import torch
 
     from colofast import backend, ops
+    from colofast.ops.self_check import cannot_run
 
     x = torch.zeros(1, 64, dtype=torch.float16, device="cuda")
     try:
         with backend("triton"):
             ops.rms_norm(x, x[0])
     except Exception as error:  # compilers and drivers raise anything
-        return f"a kernel cannot run here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return f"a kernel {cannot_run(error)}"
     return None
 
 

@@ -61,6 +61,12 @@ def passes(
     return not fault
 
 
+def cannot_run(error: Exception) -> str:
+    """What to say of a kernel whose compiling or launch raised `error`."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"cannot run here: {type(error).__name__}: {lines[0]}"
+
+
 def _autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
@@ -126,8 +132,7 @@ def _find_fault(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers and drivers raise anything
-            lines = str(error).strip().splitlines() or [""]
-            return f"cannot run here: {type(error).__name__}: {lines[0]}", isinstance(error, torch.AcceleratorError)
+            return cannot_run(error), isinstance(error, torch.AcceleratorError)
     for found, usual, right in zip(first + later, plain * 2, exact * 2, strict=True):
         step = torch.finfo(usual.dtype).eps if usual.is_floating_point() else 0.0
         bound = max(_ROUNDINGS * max(_error(usual, right), step), _LEAST_BOUND)
